@@ -1,0 +1,1 @@
+"""Ray actors around the rollout, reward and learner roles, and their pools."""

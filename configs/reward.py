@@ -1,0 +1,35 @@
+"""How candidates are judged and scored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig:
+    compile_timeout_s: float = 60.0
+    compile_memory_mb: int = 4096
+    run_timeout_s: float = 10.0
+    """The deadline for checking and timing one candidate. Large shapes get more, in step with cuBLASLt's time."""
+    screen_calls: int = 3
+    confirm_calls: int = 15
+    promising_speedup: float = 0.5
+    """A candidate that screens slower than this, relative to cuBLASLt tuned, keeps its screening time."""
+
+    def __post_init__(self) -> None:
+        for name in ("compile_timeout_s", "compile_memory_mb", "run_timeout_s", "screen_calls", "confirm_calls"):
+            if getattr(self, name) <= 0:
+                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig:
+    kind: Literal["speedup", "milestone"] = "speedup"
+    """`speedup` is CUDA-L2's reward, and `milestone` is CUDA Agent's."""
+    deviation_weight: float = 1.0
+    length_weight: float = 1e-6
+    """The penalty for each character of the candidate."""
+
+    def __post_init__(self) -> None:
+        for name in ("deviation_weight", "length_weight"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must not be negative, not {getattr(self, name)}")

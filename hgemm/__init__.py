@@ -1,0 +1,1 @@
+"""Half-precision matrix multiply kernels: families, schedules, compiler and launcher."""

@@ -1,0 +1,62 @@
+"""One matrix product: its sizes, element type, layout and accumulator."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Dtype = Literal["fp16", "bf16"]
+Layout = Literal["tn", "nn"]
+Accumulator = Literal["fp32", "fp16"]
+SizeClass = Literal["small", "medium", "large"]
+
+ELEMENT_BYTES = 2
+MAX_SIZE = 2**31 - 1  # Kernels take M, N and K as `int`.
+
+_SHAPE = re.compile(r"\s*(\d{1,12})\s*[x_*\u00d7]\s*(\d{1,12})\s*[x_*\u00d7]\s*(\d{1,12})\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, order=True)
+class Gemm:
+    """`C[M,N] = A[M,K] · B`, all row-major. B is stored as `[N,K]` in the `tn` layout and as `[K,N]` in `nn`."""
+
+    m: int
+    n: int
+    k: int
+    dtype: Dtype = "fp16"
+    layout: Layout = "tn"
+    accumulator: Accumulator = "fp32"
+
+    def __post_init__(self) -> None:
+        if not all(1 <= size <= MAX_SIZE for size in (self.m, self.n, self.k)):
+            raise ValueError(f"bad shape {self.shape}: M, N and K must each be from 1 to {MAX_SIZE}")
+        for name, kind in (("dtype", Dtype), ("layout", Layout), ("accumulator", Accumulator)):
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"bad {name} {getattr(self, name)!r}: use {' or '.join(get_args(kind))}")
+        if (self.dtype, self.accumulator) == ("bf16", "fp16"):
+            raise ValueError("bf16 inputs cannot accumulate in fp16: use the fp32 accumulator")
+
+    @classmethod
+    def parse(cls, shape: str) -> "Gemm":
+        """The default product of a shape written as `MxNxK`."""
+        match = _SHAPE.fullmatch(shape)
+        if not match:
+            raise ValueError(f"bad shape {shape!r}: write MxNxK, such as 4096x4096x1024")
+        return cls(int(match[1]), int(match[2]), int(match[3]))
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def volume(self) -> int:
+        return self.m * self.n * self.k
+
+    @property
+    def size_class(self) -> SizeClass:
+        return "small" if self.volume < 2**28 else "medium" if self.volume < 2**34 else "large"
+
+    @property
+    def dims(self) -> dict[str, tuple[int, int]]:
+        """The rows and columns of `A`, `B` and `C` as they lie in memory."""
+        b = (self.n, self.k) if self.layout == "tn" else (self.k, self.n)
+        return {"A": (self.m, self.k), "B": b, "C": (self.m, self.n)}

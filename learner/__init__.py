@@ -1,0 +1,1 @@
+"""Updates the policy from scored samples."""

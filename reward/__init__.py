@@ -1,0 +1,1 @@
+"""Judges candidates: compiles, checks, times and scores them."""

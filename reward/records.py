@@ -1,0 +1,84 @@
+"""What goes into a judge and what comes out."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Protocol
+
+from hgemm.card import Card
+from reward.tasks import Task
+
+Status = Literal["ok", "compiled", "refused", "compile_error", "launch_error", "timeout", "incorrect"]
+
+
+class JudgeError(RuntimeError):
+    """The judge failed through no fault of the candidate. Try again, elsewhere if possible; never score it."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One CUDA file, and the schedule that it was rendered from, if any."""
+
+    source: str
+    schedule: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source.encode(errors="replace")).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a candidate's heaviest kernel uses."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    occupancy: float | None = None
+    """Resident warps over the most that an SM holds; known only on a GPU."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    message: str
+    device_us: float | None = None
+    baseline_us: float | None = None
+    """cuBLASLt tuned, on the same clock."""
+    deviation: float | None = None
+    """The largest absolute difference from the reference, over the reference's root mean square."""
+    roofline_share: float | None = None
+    resources: Resources | None = None
+    card: str | None = None
+    replay: bool = False
+    """The times were recorded earlier, not measured now."""
+    noisy: bool = False
+    """The card was slow or shared while this was timed."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def speedup(self) -> float | None:
+        """Speed relative to cuBLASLt tuned, for a correct kernel."""
+        return self.baseline_us / self.device_us if self.ok and self.baseline_us and self.device_us else None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Verdict":
+        resources = fields.get("resources")
+        return cls(**{**fields, "resources": Resources(**resources) if resources else None})
+
+
+class Judge(Protocol):
+    """Gives verdicts, live or from a replay."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def judge(self, entries: Sequence[tuple[Task, Candidate]]) -> list[Verdict]:
+        """One verdict an entry, in order. Raises `JudgeError` for a fault of its own."""
+        ...

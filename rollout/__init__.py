@@ -1,0 +1,1 @@
+"""Samples answers from a policy and turns them into candidates."""
