@@ -1,0 +1,48 @@
+"""The `gemmsmith` command. Only the chosen command's module is imported, so help and steering stay quick."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from cluster.errors import RunError, UsageError
+from hgemm.card import NoGpuError
+
+COMMANDS = {
+    "train": "run or resume a training run",
+    "judge": "give the verdict on a kernel file or a saved answer",
+    "bench": "time hgemm beside the baselines",
+    "record": "record timings on a GPU, for replay without one",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _overview().parse_args(arguments[:1] or ["--help"]).command
+    parser = argparse.ArgumentParser(prog=f"gemmsmith {name}", description=COMMANDS[name])
+    try:
+        command = importlib.import_module(f"cluster.commands.{name}")
+        command.add_arguments(parser)
+        return int(command.run(parser.parse_intermixed_args(arguments[1:])))
+    except (UsageError, NoGpuError, RunError) as error:
+        print(f"gemmsmith {name}: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `gemmsmith status RUN | head -1`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _overview() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<8}  {summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="gemmsmith",
+        usage="gemmsmith COMMAND [ARGUMENT ...]",
+        description=f"Teaches a language model to write fast HGEMM CUDA kernels.\n\ncommands:\n{listing}",
+        epilog="`gemmsmith COMMAND --help` describes one command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    return parser
