@@ -1,0 +1,59 @@
+"""How the policy is updated."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig:
+    ranks: int = 1
+    zero_stage: int = 2
+    """2 shards the optimiser and the gradients; 3 shards the weights as well."""
+    offload_optimizer: bool = False
+    activation_checkpointing: bool = False
+    micro_batch_tokens: int = 16384
+    """The most tokens, padding included, in one forward pass. A longer sample goes alone."""
+    logprob_chunk_tokens: int = 2048
+    """How many positions have their logits in memory at once."""
+
+    learning_rate: float = 5e-4
+    """For GRPO. The default suits the small Llama; pretrained models want 1e-6 in full and 1e-5 with LoRA."""
+    supervised_learning_rate: float = 2e-3
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+
+    epochs: int = 1
+    minibatches: int = 1
+    """A GRPO step makes `epochs` passes over its samples, each in this many updates."""
+    clip_low: float = 0.2
+    clip_high: float = 0.28
+    advantage_clip: float = 1.5
+    kl_weight: float = 0.0
+    entropy_weight: float = 0.0
+    anneal: bool = False
+    """Over the run, lowers the entropy bonus to nothing and the learning rate to a tenth."""
+    logprob_gap_alarm: float = 0.1
+    """A step raises its alarm when sampler and learner differ by more than this, in nats a token."""
+
+    def __post_init__(self) -> None:
+        for name in (
+            "ranks",
+            "micro_batch_tokens",
+            "logprob_chunk_tokens",
+            "learning_rate",
+            "supervised_learning_rate",
+            "max_grad_norm",
+            "epochs",
+            "minibatches",
+            "clip_high",
+            "advantage_clip",
+            "logprob_gap_alarm",
+        ):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        for name in ("weight_decay", "kl_weight", "entropy_weight"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must not be negative, not {getattr(self, name)}")
+        if not 0 < self.clip_low < 1:
+            raise ValueError(f"clip_low must be between 0 and 1, not {self.clip_low}")
+        if self.zero_stage not in (2, 3):
+            raise ValueError(f"zero_stage must be 2 or 3, not {self.zero_stage}")

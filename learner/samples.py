@@ -1,0 +1,73 @@
+"""What the learner is given, and what it reports. Importable without PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One token sequence. Supervised samples need only the first two fields."""
+
+    token_ids: tuple[int, ...]
+    loss_mask: tuple[bool, ...]
+    """For each token, whether it is trained."""
+    sampler_logprobs: tuple[float, ...] | None = None
+    """For each trained token, after the temperature and the grammar."""
+    allowed: tuple[tuple[int, ...], ...] | None = None
+    """For each trained token, the tokens that the grammar allowed in its place. None without a grammar."""
+    temperature: float = 1.0
+    advantage: float = 0.0
+    policy_version: int = 0
+
+    def __post_init__(self) -> None:
+        if len(self.loss_mask) != len(self.token_ids):
+            raise ValueError(f"loss_mask has {len(self.loss_mask)} entries for {len(self.token_ids)} tokens")
+        if not self.token_ids or self.loss_mask[0]:
+            raise ValueError("a sample must start with a token that is not trained: nothing predicts the first")
+        if not self.temperature > 0:
+            raise ValueError(f"temperature must be positive, not {self.temperature}: greedy answers are not trained")
+        trained = self.trained_ids
+        for name in ("sampler_logprobs", "allowed"):
+            values = getattr(self, name)
+            if values is not None and len(values) != len(trained):
+                raise ValueError(f"{name} has {len(values)} entries for {len(trained)} trained tokens")
+        if self.allowed and any(token not in choices for token, choices in zip(trained, self.allowed, strict=True)):
+            raise ValueError("a trained token is not among those that the grammar allowed")
+
+    @classmethod
+    def from_answer(
+        cls,
+        prompt_ids: Sequence[int],
+        answer_ids: Sequence[int],
+        *,
+        sampler_logprobs: tuple[float, ...] | None = None,
+        allowed: tuple[tuple[int, ...], ...] | None = None,
+        temperature: float = 1.0,
+        advantage: float = 0.0,
+        policy_version: int = 0,
+    ) -> "Sample":
+        """A sample that trains the answer and not the prompt."""
+        return cls(
+            token_ids=(*prompt_ids, *answer_ids),
+            loss_mask=(False,) * len(prompt_ids) + (True,) * len(answer_ids),
+            sampler_logprobs=sampler_logprobs,
+            allowed=allowed,
+            temperature=temperature,
+            advantage=advantage,
+            policy_version=policy_version,
+        )
+
+    @property
+    def trained_ids(self) -> list[int]:
+        return [token for token, trained in zip(self.token_ids, self.loss_mask, strict=True) if trained]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The same on every rank."""
+
+    metrics: dict[str, float]
+    """Always `loss`, `grad_norm`, `tokens`, `entropy`, `learning_rate` and `skipped_updates`. GRPO adds `kl`,
+    `clip_share` and `logprob_gap`. A figure that is not finite is left out."""
+    alarms: tuple[str, ...] = ()
+    """Lines for the user: an update was skipped, or the sampler and the learner disagree."""

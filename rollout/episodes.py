@@ -1,0 +1,63 @@
+"""An episode: a policy's answers to one task, and the verdict on each. Importable without PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from reward.records import Candidate, Judge, Verdict
+from reward.tasks import Task
+from rollout.engine import Completion
+
+
+@dataclass(frozen=True)
+class Exemplar:
+    """An earlier kernel, shown in the prompt."""
+
+    candidate: Candidate
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One answer. It makes one training sample: `prompt_ids` untrained, then the completion's tokens."""
+
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    answer: str
+    candidate: Candidate | None
+    """None if the answer could not be read. The verdict is then `refused` from the start, and says why."""
+    verdict: Verdict | None = None
+    """None while the candidate waits for a judge."""
+    dropped_context: int = 0
+    """How many exemplars and earlier turns were left out for the prompt to fit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    task: Task
+    seed: int
+    """Give every episode of a run its own."""
+    greedy: bool = False
+    """Takes the likeliest tokens, for evaluation."""
+    schedules: tuple[str, ...] | None = None
+    """The lines that the grammar allows, such as those a replay holds. None is every legal schedule."""
+    exemplars: tuple[Exemplar, ...] = ()
+    """The most useful first. An `edit` answer changes the first, or a starter kernel if there is none."""
+    turns: tuple[Turn, ...] = ()
+
+    @property
+    def pending(self) -> Candidate | None:
+        """The candidate that waits for a verdict, if any."""
+        return self.turns[-1].candidate if self.turns and self.turns[-1].verdict is None else None
+
+    def with_verdict(self, verdict: Verdict) -> "Episode":
+        return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], verdict=verdict)))
+
+
+def judge_episodes(episodes: Sequence[Episode], judge: Judge) -> list[Episode]:
+    """Gives each pending candidate its verdict. The judge sees equal candidates for a task once."""
+    entries = list(dict.fromkeys((episode.task, episode.pending) for episode in episodes if episode.pending))
+    verdicts = dict(zip(entries, judge.judge(entries), strict=True)) if entries else {}
+    return [
+        episode.with_verdict(verdicts[episode.task, episode.pending]) if episode.pending else episode
+        for episode in episodes
+    ]
