@@ -1,0 +1,75 @@
+"""What every family's schedules have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hgemm.card import Card
+from hgemm.gemm import Gemm
+
+MAX_GRID_YZ = 65535
+POINTER_PARAMETERS = "const hgemm::Bits* a, const hgemm::Bits* b, hgemm::Bits* c, int m, int n, int k"
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def rows_aligned(gemm: Gemm) -> bool:
+    """Whether every row of A, B and C starts on a 16-byte boundary."""
+    return gemm.k % 8 == 0 and gemm.n % 8 == 0
+
+
+@dataclass(frozen=True)
+class Schedule(ABC):
+    """A family and a value for each of its parameters. `str` gives the line that a policy writes."""
+
+    family: ClassVar[str]
+    CHOICES: ClassVar[Mapping[str, tuple[int, ...]]]
+
+    def __post_init__(self) -> None:
+        for name, choices in self.CHOICES.items():
+            if getattr(self, name) not in choices:
+                allowed = ", ".join(map(str, choices))
+                raise ValueError(f"{self.family} has no {name}={getattr(self, name)}: use one of {allowed}")
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self.CHOICES}
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.parameters.items())])
+
+    def why_illegal(self, gemm: Gemm, card: Card) -> str | None:
+        """Why this schedule cannot compute `gemm` on `card`, or None if it can."""
+        return self.why_unbuildable(card) or self.why_unfit(gemm)
+
+    @abstractmethod
+    def why_unbuildable(self, card: Card) -> str | None:
+        """The reasons that hold for every product."""
+
+    @abstractmethod
+    def why_unfit(self, gemm: Gemm) -> str | None:
+        """The reasons that depend on the product."""
+
+    @abstractmethod
+    def render(self, gemm: Gemm) -> str:
+        """The candidate file."""
+
+    def _file(self, gemm: Gemm, launches: Sequence[str], constants: Mapping[str, int], entries: Sequence[str]) -> str:
+        """Lays out a candidate: launch lines, the template's configuration, and entry points that call it."""
+        return "\n".join(
+            [
+                f"// schedule: {self}",
+                *(f"// {line}" for line in launches),
+                f"#include <hgemm/{self.family}.cuh>",
+                "struct Config {",
+                f"  using Element = hgemm::{gemm.dtype.capitalize()};",
+                *(f"  static constexpr int {name} = {int(value)};" for name, value in constants.items()),
+                "};",
+                f"using Kernel = hgemm::{self.family.capitalize()}<Config>;",
+                *(f'extern "C" __global__ void {entry}' for entry in entries),
+                "",
+            ]
+        )

@@ -1,0 +1,67 @@
+"""Schedules of the direct family: operands go from global memory straight into `mma.sync` fragments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hgemm.card import Card
+from hgemm.families.base import MAX_GRID_YZ, POINTER_PARAMETERS, Schedule, cdiv, rows_aligned
+from hgemm.gemm import Gemm
+
+_MAX_STATIC_SHARED_BYTES = 47 << 10
+
+
+@dataclass(frozen=True)
+class Direct(Schedule):
+    family: ClassVar[str] = "direct"
+    CHOICES: ClassVar[Mapping[str, tuple[int, ...]]] = {
+        "m": (16, 32, 64),
+        "n": (8, 16, 32, 64),
+        "k": (32, 64, 128, 256),
+        "wide": (1, 2, 4),
+        "deep": (1, 2, 4, 8, 16),
+        "split": (1, 2, 4, 8),
+    }
+
+    m: int
+    n: int
+    k: int
+    """One warp computes m x n, and has k of each row in flight."""
+    wide: int
+    """Warps side by side along N."""
+    deep: int
+    """Warps that share a tile's K range."""
+    split: int
+    """Blocks of a cluster that share a tile's K range."""
+
+    @property
+    def _threads(self) -> int:
+        return 32 * self.wide * self.deep
+
+    def why_unbuildable(self, card: Card) -> str | None:
+        if card.capability < (90 if self.split > 1 else 80):
+            return f"the direct family needs compute capability 8.0, or 9.0 to split, which {card.name} lacks"
+        registers = (self.m * self.n + (self.m + self.n) * self.k // 2) // 32 + (self.m + self.n) // 4 + 24
+        if self._threads > 512 or registers > min(255, 65536 // self._threads):
+            return f"a {self.m}x{self.n}x{self.k} tile does not fit in the registers of {self._threads} threads"
+        if self.split > 1 and self.deep < 4:
+            return "split > 1 needs deep >= 4"
+        copies = self.deep + (self.split > 1) if self.deep > 1 else 0
+        if 4 * self.m * self.n * self.wide * copies > _MAX_STATIC_SHARED_BYTES:
+            return "the warps' partial sums do not fit in shared memory"
+        return None
+
+    def why_unfit(self, gemm: Gemm) -> str | None:
+        if gemm.layout != "tn" or not rows_aligned(gemm):
+            return "16-byte fragment loads need B stored as [N,K], and N and K multiples of 8"
+        if cdiv(gemm.m, self.m) > MAX_GRID_YZ:
+            return f"M={gemm.m} needs too many tiles of {self.m} rows"
+        return None
+
+    def render(self, gemm: Gemm) -> str:
+        launch = (
+            f"launch: gemm grid=(cdiv(N, {self.n * self.wide}), cdiv(M, {self.m}), {self.split}) "
+            f"block=({self._threads}, 1, 1) cluster=(1, 1, {self.split})"
+        )
+        entry = f"__launch_bounds__({self._threads}, 1)\ngemm({POINTER_PARAMETERS}) {{\n  Kernel::run(a, b, c, m, n, k);\n}}"
+        return self._file(gemm, [launch], self.parameters, [entry])

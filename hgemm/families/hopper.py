@@ -1,0 +1,160 @@
+"""Schedules of the Hopper family: TMA loads, WGMMA, and a producer warp feeding an mbarrier pipeline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hgemm.card import H100, Card
+from hgemm.families.base import MAX_GRID_YZ, Schedule, cdiv, rows_aligned
+from hgemm.gemm import Gemm
+
+_BARRIER_BYTES = 256
+_MAX_CLUSTER = 8
+
+
+@dataclass(frozen=True)
+class Hopper(Schedule):
+    family: ClassVar[str] = "hopper"
+    CHOICES: ClassVar[Mapping[str, tuple[int, ...]]] = {
+        "m": (64, 128, 192, 256),
+        "n": (8, 16, 32, 64, 96, 128, 160, 192, 256),
+        "k": (64, 128),
+        "swap": (0, 1),
+        "split": (1, 2, 3, 4, 6, 8),
+        "cm": (1, 2),
+        "cn": (1, 2),
+        "group": (0, 1, 4, 8, 16),
+        "stages": (2, 3, 4, 5, 6, 8, 12),
+    }
+
+    m: int
+    n: int
+    k: int
+    swap: int
+    """Compute the transpose of C, so that the tile's narrow side `n` runs along a small M."""
+    split: int
+    """Blocks of a cluster that share a tile's K range, and add up through distributed shared memory."""
+    cm: int
+    cn: int
+    """Neighbouring tiles along m and n that form a cluster, and load what they have in common once."""
+    group: int
+    """0 gives each tile a block. Otherwise blocks persist, and walk bands of this many tile rows."""
+    stages: int
+
+    @property
+    def _consumers(self) -> int:
+        return {64: 1, 128: 2, 192: 3, 256: 2}[self.m]
+
+    @property
+    def _accumulators(self) -> int:
+        return self.m * self.n // (128 * self._consumers)
+
+    @property
+    def _register_budget(self) -> int:
+        """What a consumer thread can spend on results, with the rest kept for addresses and loop state."""
+        return 128 if self._consumers == 3 else 192
+
+    @property
+    def _deferred(self) -> bool:
+        """Whether a finished tile, rounded, fits in registers beside the next tile's accumulators."""
+        return self.group > 0 and self._store_width > 0 and self._accumulators * 3 // 2 <= self._register_budget
+
+    @property
+    def _trades_registers(self) -> bool:
+        return self._consumers > 1 and self._accumulators * (3 if self._deferred else 2) // 2 > 80
+
+    @property
+    def _store_width(self) -> int:
+        """Columns in one TMA store, or 0 where results go straight from registers."""
+        if self.swap or self.split > 1 or self.n < 32:
+            return 0
+        return 64 if self.n % 64 == 0 else 32
+
+    @property
+    def _pipeline_bytes(self) -> int:
+        return self.stages * (self.m + self.n) * self.k * 2
+
+    @property
+    def _slot_bytes(self) -> int:
+        """One staging slot for each consumer warp."""
+        return 4 * self._consumers * 16 * self._store_width * 2
+
+    @property
+    def _slots(self) -> int:
+        if not self._store_width:
+            return 0
+        room = H100.shared_bytes - _BARRIER_BYTES - self._pipeline_bytes
+        return max(1, min(self.m * self.n * 2, room) // self._slot_bytes)
+
+    @property
+    def _shared_bytes(self) -> int:
+        inbox = cdiv(self.m * self.n // 128, self.split) * self.split * 512 if self.split > 1 else 0
+        return self._pipeline_bytes + self._slots * self._slot_bytes + inbox + _BARRIER_BYTES
+
+    def why_unbuildable(self, card: Card) -> str | None:
+        if card.capability != 90:
+            return f"the hopper family needs compute capability 9.0, which {card.name} lacks"
+        if self._accumulators > self._register_budget:
+            return f"a {self.m}x{self.n} tile does not fit in registers"
+        if self.split * self.cm * self.cn > _MAX_CLUSTER:
+            return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
+        if self.group and (self.split > 1 or self.cm * self.cn > 2):
+            return "persistent blocks (group > 0) need split=1 and cm * cn <= 2"
+        if self.swap and (self.n > 64 or self.m > 128 or self.group > 1):
+            return "swap=1 is for narrow tiles: it needs m <= 128, n <= 64 and group <= 1"
+        if self.n < 64 and not self.swap and (self.m > 128 or self.group):
+            return "n < 64 needs m <= 128 and group=0, unless swapped"
+        if self.n % (8 * self.cm):
+            return "cm=2 halves the n side, which must then be at least 16"
+        if self._shared_bytes > card.shared_bytes:
+            return f"it needs {self._shared_bytes} bytes of shared memory, and the card has {card.shared_bytes}"
+        return None
+
+    def why_unfit(self, gemm: Gemm) -> str | None:
+        if not rows_aligned(gemm):
+            return "TMA needs N and K to be multiples of 8"
+        if gemm.layout == "nn" and not self.swap and self.n % 64:
+            return "with B stored as [K,N], n must be a multiple of 64"
+        if cdiv(gemm.k, self.k) < self.split:
+            return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
+        if not self.group and cdiv(gemm.n if self.swap else gemm.m, self.m) >= MAX_GRID_YZ:
+            return "too many tiles for one block each: use group > 0"
+        return None
+
+    def render(self, gemm: Gemm) -> str:
+        left, right, rows, columns = ("B", "A", "N", "M") if self.swap else ("A", "B", "M", "N")
+        k_major = {"A": True, "B": gemm.layout == "tn"}
+        left_box = (self.m if k_major[left] else 64) // self.cn
+        right_box = (self.n if k_major[right] else 64) // self.cm
+        across, down = f"cdiv({columns}, {self.n * self.cn})", f"cdiv({rows}, {self.m * self.cm})"
+        if self.group:
+            # The fewest clusters that need no more waves than the whole card would.
+            waves = f"cdiv({across} * {down}, SMS / {self.cm * self.cn})"
+            grid = f"{self.cn} * cdiv({across} * {down}, {waves}), {self.cm}, 1"
+        else:
+            grid = f"{self.cn} * {across}, {self.cm} * {down}, {self.split}"
+        threads = 128 * self._consumers + (128 if self._trades_registers else 32)
+        output = f"tma(C, 16, {self._store_width})" if self._store_width else "C"
+        launch = (
+            f"launch: gemm grid=({grid}) block=({threads}, 1, 1) cluster=({self.cn}, {self.cm}, {self.split}) "
+            f"smem={self._shared_bytes} args=(tma({left}, {left_box}, 64), tma({right}, {right_box}, 64), {output}, "
+            f"{rows}, {columns}, K, {self.group})"
+        )
+        constants = {name: value for name, value in self.parameters.items() if name != "group"} | {
+            "persistent": self.group > 0,
+            "consumers": self._consumers,
+            "trade_registers": self._trades_registers,
+            "left_k_major": k_major[left],
+            "right_k_major": k_major[right],
+            "store_width": self._store_width,
+            "store_slots": self._slots,
+            "deferred": self._deferred,
+        }
+        tensor_map = "const __grid_constant__ hgemm::TensorMap"
+        entry = (
+            f"__launch_bounds__({threads}, 1)\n"
+            f"gemm({tensor_map} left, {tensor_map} right,\n"
+            f"     {tensor_map if self._store_width else 'hgemm::Bits*'} c, int m, int n, int k, int group) {{\n"
+            "  Kernel::run(left, right, c, m, n, k, group);\n}"
+        )
+        return self._file(gemm, [launch], constants, [entry])

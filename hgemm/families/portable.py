@@ -1,0 +1,103 @@
+"""Schedules of the portable family: `mma.sync` and `cp.async`, for sm_80 and later and for any shape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hgemm.card import Card
+from hgemm.families.base import POINTER_PARAMETERS, Schedule, cdiv, rows_aligned
+from hgemm.gemm import Gemm
+
+_MAX_WORKSPACE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Portable(Schedule):
+    family: ClassVar[str] = "portable"
+    CHOICES: ClassVar[Mapping[str, tuple[int, ...]]] = {
+        "m": (16, 32, 64, 128, 160, 256),
+        "n": (32, 64, 128, 256),
+        "k": (32, 64, 128),
+        "warps": (2, 4, 8),
+        "split": (1, 2, 4, 8, 16),
+        "group": (1, 8),
+        "stages": (2, 3, 4, 6),
+    }
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    split: int
+    """Blocks that share a tile's K range. A second launch adds up their fp32 parts."""
+    group: int
+    """Tiles are numbered down bands of this many tile rows, so that neighbours share operands in L2."""
+    stages: int
+
+    @property
+    def _warps_m(self) -> int | None:
+        """How many of the warps go down the tile: whichever makes a warp's share squarest."""
+        options = [
+            down
+            for down in (1, 2, 4, 8)
+            if down <= self.warps and self.m % (16 * down) == 0 and self.n % (16 * self.warps // down) == 0
+        ]
+        return min(options, key=lambda down: self.m // down + self.n * down // self.warps, default=None)
+
+    @property
+    def _shared_bytes(self) -> int:
+        return self.stages * (self.m + self.n) * self.k * 2
+
+    def why_unbuildable(self, card: Card) -> str | None:
+        if card.capability < 80:
+            return f"the portable family needs compute capability 8.0 or later, which {card.name} lacks"
+        if self._warps_m is None:
+            return f"a {self.m}x{self.n} tile does not divide among {self.warps} warps"
+        if self.m * self.n > 160 * 32 * self.warps or (self.m + self.n) * self.k > 128 * 32 * self.warps:
+            return f"a {self.m}x{self.n}x{self.k} tile does not fit in the registers of {self.warps} warps"
+        if self.split > 1 and self.group > 1:
+            return "split > 1 needs group=1"
+        if self._shared_bytes > card.shared_bytes:
+            return f"it needs {self._shared_bytes} bytes of shared memory, and the card has {card.shared_bytes}"
+        return None
+
+    def why_unfit(self, gemm: Gemm) -> str | None:
+        if cdiv(gemm.k, self.k) < self.split:
+            return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
+        if self.split > 1 and 4 * self.split * gemm.m * gemm.n > _MAX_WORKSPACE_BYTES:
+            return f"splitting {self.split} ways needs over {_MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
+        return None
+
+    def render(self, gemm: Gemm) -> str:
+        threads = 32 * self.warps
+        launches = [
+            f"launch: gemm grid=(cdiv(M, {self.m}) * cdiv(N, {self.n}), {self.split}, 1) block=({threads}, 1, 1) "
+            f"smem={self._shared_bytes} args=(A, B, C, M, N, K, WORKSPACE, {self.group})"
+        ]
+        entries = [
+            f"__launch_bounds__({threads})\n"
+            f"gemm({POINTER_PARAMETERS}, float* parts, int group) {{\n"
+            "  Kernel::run(a, b, c, m, n, k, parts, group);\n}"
+        ]
+        if self.split > 1:
+            launches += [
+                f"launch: add grid=(cdiv(M * N, 512), 1, 1) block=(128, 1, 1) args=(WORKSPACE, C, M, N, {self.split})",
+                f"workspace: {4 * self.split} * M * N",
+            ]
+            entries.append(
+                "add(const float* parts, hgemm::Bits* c, int m, int n, int split) {\n"
+                "  Kernel::add_parts(parts, c, m * n, split);\n}"
+            )
+        constants = {
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+            "stages": self.stages,
+            "warps": self.warps,
+            "warps_m": self._warps_m or 0,
+            "split_k": self.split > 1,
+            "aligned": rows_aligned(gemm),
+            "b_k_major": gemm.layout == "tn",
+            "fp16_accumulator": gemm.accumulator == "fp16",
+        }
+        return self._file(gemm, launches, constants, entries)

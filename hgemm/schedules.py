@@ -1,0 +1,64 @@
+"""Reading, listing and drawing schedules."""
+
+import itertools
+import random
+import re
+from functools import cache
+
+from hgemm.card import Card
+from hgemm.families.base import Schedule
+from hgemm.families.direct import Direct
+from hgemm.families.hopper import Hopper
+from hgemm.families.portable import Portable
+from hgemm.gemm import Gemm
+
+__all__ = ["FAMILIES", "Schedule", "draw_schedule", "legal_schedules", "parse_schedule"]
+
+FAMILIES: dict[str, type[Schedule]] = {"hopper": Hopper, "portable": Portable, "direct": Direct}
+
+_SETTING = re.compile(r"([a-z]+)=([0-9]{1,6})")
+_DRAWS_BEFORE_LISTING = 32
+
+
+def parse_schedule(text: str) -> Schedule:
+    """Reads a line such as `direct m=16 n=8 k=64 wide=1 deep=4 split=1`. Parameters may come in any order."""
+    name, *words = text.split() or [""]
+    if name not in FAMILIES:
+        raise ValueError(f"unknown family {name[:40]!r}: a schedule starts with one of {', '.join(FAMILIES)}")
+    family = FAMILIES[name]
+    values: dict[str, int] = {}
+    for word in words:
+        match = _SETTING.fullmatch(word)
+        if not match or match[1] not in family.CHOICES:
+            raise ValueError(f"cannot read {word[:40]!r}: {name} takes NAME=INTEGER for {', '.join(family.CHOICES)}")
+        if match[1] in values:
+            raise ValueError(f"{match[1]} is given twice: give it once")
+        values[match[1]] = int(match[2])
+    if missing := [parameter for parameter in family.CHOICES if parameter not in values]:
+        raise ValueError(f"{name} also needs {', '.join(missing)}")
+    return family(**values)
+
+
+@cache
+def _buildable(name: str, card: Card) -> tuple[Schedule, ...]:
+    family = FAMILIES[name]
+    rows = itertools.product(*family.CHOICES.values())
+    schedules = (family(**dict(zip(family.CHOICES, row, strict=True))) for row in rows)
+    return tuple(schedule for schedule in schedules if schedule.why_unbuildable(card) is None)
+
+
+def legal_schedules(gemm: Gemm, card: Card) -> list[Schedule]:
+    """Every schedule that can compute `gemm` on `card`, in a fixed order."""
+    return [schedule for name in FAMILIES for schedule in _buildable(name, card) if schedule.why_unfit(gemm) is None]
+
+
+def draw_schedule(gemm: Gemm, card: Card, rng: random.Random) -> Schedule:
+    """A legal schedule at random: first a family, then one of its schedules, each uniformly."""
+    for name in rng.sample(list(FAMILIES), len(FAMILIES)):
+        pool = _buildable(name, card)
+        for schedule in rng.choices(pool, k=_DRAWS_BEFORE_LISTING) if pool else ():
+            if schedule.why_unfit(gemm) is None:
+                return schedule
+        if legal := [schedule for schedule in pool if schedule.why_unfit(gemm) is None]:
+            return rng.choice(legal)
+    raise ValueError(f"no schedule can compute {gemm.shape} on {card.name}: it needs compute capability 8.0 or later")

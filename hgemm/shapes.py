@@ -1,0 +1,151 @@
+"""Reads lists of shapes: the built-in suites, `MxNxK` values, and files as people save them."""
+
+import codecs
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hgemm.gemm import Gemm
+
+GRID_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
+
+_LLM_SHAPES = Path(__file__).parent / "data" / "llm_shapes.csv"
+_LOOKS_LIKE_SHAPE = re.compile(r"[-+\d.\s]+([x_*\u00d7][-+\d.\s]*)+", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
+_SHAPE_COLUMNS = ("mnk", "shape", "mxnxk")
+_DELIMITERS = "\t;,|"
+
+
+def read_shapes(specs: Sequence[str]) -> list[Gemm]:
+    """The shapes that `specs` name, in order and without repeats. Each is `grid`, `llm`, `MxNxK` or a file."""
+    return list(dict.fromkeys(gemm for spec in specs for gemm in _read_spec(spec)))
+
+
+def _read_spec(spec: str) -> list[Gemm]:
+    if spec.lower() == "grid":
+        return [Gemm(m, n, k) for m, n, k in itertools.product(GRID_SIZES, repeat=3)]
+    path = _LLM_SHAPES if spec.lower() == "llm" else Path(spec).expanduser()
+    values = [value for value in spec.split(",") if value.strip()]
+    if values and all(_LOOKS_LIKE_SHAPE.fullmatch(value) for value in values):
+        return [Gemm.parse(value) for value in values]
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(
+            f"cannot read shapes from {spec!r} ({error.strerror}): give grid, llm, MxNxK or a file"
+        ) from None
+    try:
+        return parse_shapes(_decode(data))
+    except ValueError as error:
+        raise ValueError(f"{spec}: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+
+
+def parse_shapes(text: str) -> list[Gemm]:
+    """Reads JSON, a table with a header, or one shape a line."""
+    is_json = re.match(r'\s*(\{|\[\s*[-\[\]{"\d])', text)
+    shapes = list(_from_json(text) if is_json else _from_lines(text))
+    if not shapes:
+        raise ValueError("it holds no shapes: write one MxNxK a line, or a table with columns m, n and k")
+    return shapes
+
+
+def _from_json(text: str) -> Iterator[Gemm]:
+    try:
+        document = json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"bad JSON: {error}") from None
+    if isinstance(document, dict):
+        document = {key.lower(): value for key, value in document.items()}.get("shapes", [document])
+    for number, entry in enumerate(document if isinstance(document, list) else [document], 1):
+        try:
+            if isinstance(entry, dict):
+                names = [name.strip().lower() for name in entry]
+                columns = _find_columns(names)
+                if columns is None:
+                    raise ValueError("it needs the keys m, n and k")
+                entry = [list(entry.values())[column] for column in columns]
+            yield _from_cells([str(cell) for cell in entry] if isinstance(entry, list) else [str(entry)])
+        except ValueError as error:
+            raise ValueError(f"entry {number}: {error}") from None
+
+
+def _from_lines(text: str) -> Iterator[Gemm]:
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.replace("\0", "").splitlines(), 1)
+        if line.strip(_DELIMITERS + ' "\u00a0') and not line.lstrip().startswith("#")
+    ]
+    columns: list[int] | None = None
+    header: list[str] = []
+    delimiter, started = "", False
+    has_header = any(_as_header(line) for _, line in lines)
+    for number, line in lines:
+        try:
+            if found := _as_header(line):
+                header, delimiter = found
+                columns = _find_columns(header)
+            elif columns is not None:
+                cells = _split(line, delimiter)
+                if max(columns) >= len(cells) or any(cells[len(header) :]):
+                    raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+                yield _from_cells([cells[column] for column in columns])
+            elif started := started or _is_data(line, has_header):
+                line = line.partition("#")[0]
+                cells = _split(line, next((mark for mark in _DELIMITERS if mark in line), ""))
+                yield _from_cells([line] if _LOOKS_LIKE_SHAPE.fullmatch(line) else [cell for cell in cells if cell])
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"line {number}: {error}") from None
+
+
+def _is_data(line: str, has_header: bool) -> bool:
+    """Tells the first shape from a title. Above a header, only a whole shape counts."""
+    if has_header:
+        return _LOOKS_LIKE_SHAPE.fullmatch(line) is not None
+    return re.match(r'[\s",;|]*[-+]?\d', line) is not None or re.search(r"\d[x_]\d+[x_]\d", line, re.I) is not None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else line.split()
+    return [cell.strip() for cell in cells]
+
+
+def _as_header(line: str) -> tuple[list[str], str] | None:
+    """A header's names and its delimiter. A lone `shape` heading is not one: it reads as a title."""
+    for delimiter in _DELIMITERS:
+        if delimiter in line and _find_columns(names := _split(line.lower(), delimiter)):
+            return names, delimiter
+    names = line.lower().split()
+    return (names, "") if {"m", "n", "k"} <= set(names) and not re.search(r"\d", line) else None
+
+
+def _find_columns(names: list[str]) -> list[int] | None:
+    for wanted in (("m", "n", "k"), *((name,) for name in _SHAPE_COLUMNS)):
+        if all(name in names for name in wanted):
+            if repeated := [name for name in wanted if names.count(name) > 1]:
+                raise ValueError(f"two columns are named {repeated[0]}: rename one")
+            return [names.index(name) for name in wanted]
+    return None
+
+
+def _from_cells(cells: Sequence[str]) -> Gemm:
+    if len(cells) == 1:
+        return Gemm.parse(cells[0])
+    if len(cells) != 3:
+        raise ValueError(f"expected M, N and K but found {len(cells)} values: name the columns m, n and k in a header")
+    m, n, k = map(_size, cells)
+    return Gemm(m, n, k)
+
+
+def _size(cell: str) -> int:
+    match = _WHOLE_NUMBER.fullmatch(cell)
+    if not match:
+        raise ValueError(f"{cell[:40]!r} is not a size: write a whole number without separators")
+    return int(match[1])
