@@ -9,6 +9,8 @@ class LearnerConfig:
     zero_stage: int = 2
     """2 shards the optimiser and the gradients; 3 shards the weights as well."""
     offload_optimizer: bool = False
+    offload_when_idle: bool = False
+    """While another role has the GPU, keeps frozen weights (a LoRA base or a KL reference) in host memory."""
     activation_checkpointing: bool = False
     micro_batch_tokens: int = 16384
     """The most tokens, padding included, in one forward pass. A longer sample goes alone."""

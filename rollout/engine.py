@@ -75,3 +75,12 @@ class Engine(Protocol):
     def close(self) -> None:
         """Ends any processes that the engine started."""
         ...
+
+
+def is_adapter(directory: Path) -> bool:
+    """Whether published weights are an adapter or a whole model. Raises `FileNotFoundError` if they are neither."""
+    if (directory / "adapter_config.json").exists():
+        return True
+    if (directory / "config.json").exists():
+        return False
+    raise FileNotFoundError(f"{directory} holds no published weights: is it on storage that every node shares?")

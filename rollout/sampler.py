@@ -1,31 +1,72 @@
 """Plays episodes: prompts the engine, and reads its answers."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 from hgemm.card import Card
-from reward.records import Judge
-from rollout.engine import Engine
-from rollout.episodes import Episode, judge_episodes
-from rollout.prompts import Prompter
+from reward.records import Judge, Verdict
+from rollout.answers import read_candidate
+from rollout.engine import Completion, Engine, Request
+from rollout.episodes import Episode, Turn, judge_episodes
+from rollout.prompts import Prompt, Prompter
 
 
 class Sampler:
     """What one rollout replica holds."""
 
-    engine: Engine
-    prompter: Prompter
-    config: RolloutConfig
+    def __init__(self, engine: Engine, prompter: Prompter) -> None:
+        self.engine, self.prompter, self.config = engine, prompter, prompter.config
 
     @classmethod
     def start(cls, base: str, policy: PolicyConfig, config: RolloutConfig, card: Card, *, device: str) -> "Sampler":
         """Starts the configured engine on `cpu` or `cuda`. `base` is what `create_policy` returned."""
-        raise NotImplementedError
+        prompter = Prompter.load(base, policy, config, card)
+        if config.engine == "vllm":
+            from rollout.vllm_engine import VllmEngine
+
+            return cls(VllmEngine(base, policy, config, device=device), prompter)
+        from rollout.transformers_engine import TransformersEngine
+
+        return cls(TransformersEngine(base, policy, config, device=device), prompter)
 
     def take_turn(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Adds a turn to each episode, with its candidate pending. Needs no judge, so judging can overlap it."""
-        raise NotImplementedError
+        prompts = [self.prompter.prompt(episode) for episode in episodes]
+        completions = self.engine.generate([self._request(*pair) for pair in zip(episodes, prompts, strict=True)])
+        return [
+            replace(episode, turns=(*episode.turns, self._read(episode, prompt, completion)))
+            for episode, prompt, completion in zip(episodes, prompts, completions, strict=True)
+        ]
+
+    def _request(self, episode: Episode, prompt: Prompt) -> Request:
+        seed = hashlib.blake2b(f"{episode.seed}/{len(episode.turns)}".encode(), digest_size=7).digest()
+        return Request(
+            prompt_ids=prompt.token_ids,
+            seed=int.from_bytes(seed),
+            max_tokens=self.config.max_answer_tokens,
+            temperature=0.0 if episode.greedy else self.config.temperature,
+            stop_ids=self.prompter.stop_ids,
+            grammar=self.prompter.grammar(episode),
+        )
+
+    def _read(self, episode: Episode, prompt: Prompt, completion: Completion) -> Turn:
+        answer = self.prompter.decode_answer(completion.token_ids)
+        candidate, verdict = None, None
+        try:
+            candidate = read_candidate(answer, self.config.form, episode.task, self.prompter.card, prompt.base)
+        except ValueError as error:
+            verdict = Verdict("refused", f"{error}{' (the answer ran out of tokens)' if completion.cut_off else ''}")
+        return Turn(
+            prompt_ids=prompt.token_ids,
+            completion=completion,
+            answer=answer,
+            candidate=candidate,
+            verdict=verdict,
+            dropped_context=prompt.dropped_context,
+        )
 
 
 def run_episodes(episodes: Sequence[Episode], sampler: Sampler, judge: Judge) -> list[Episode]:
