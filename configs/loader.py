@@ -1,0 +1,164 @@
+"""Reads a preset or a YAML file, with `KEY=VALUE` overrides, into a `Config`."""
+
+import codecs
+import difflib
+import math
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from configs.schema import Config
+
+PRESETS = Path(__file__).parent / "presets"
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class ConfigError(ValueError):
+    """One line that names the key or file at fault, and the fix."""
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a preset's name or a path. A file may start from another with `extends: NAME`."""
+    layers = [*_read_layers(_locate(source, Path()), ()), *map(_read_override, overrides)]
+    try:
+        values = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, TypeError) as error:
+        key = getattr(error, "full_key", None) or source
+        raise ConfigError(f"{key}: {str(error).splitlines()[0]}") from None
+    config: Config = _build(Config, values, "")
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """Every setting, in a form that `load_config` reads back."""
+    return OmegaConf.to_yaml(asdict(config))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def _locate(source: str, folder: Path) -> Path:
+    if source in preset_names():
+        return PRESETS / f"{source}.yaml"
+    path = folder / Path(source).expanduser()
+    if not path.is_file():
+        presets = preset_names()
+        raise ConfigError(f"{source!r} is neither a file nor a preset{_hint(source, presets)}")
+    return path
+
+
+def _read_layers(path: Path, children: tuple[Path, ...]) -> Iterator[DictConfig]:
+    if path.resolve() in children:
+        raise ConfigError(f"{path} extends itself: break the circle")
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise ConfigError(f"{path} does not hold settings: write sections such as `train:`, with keys under them")
+        layer = OmegaConf.create(text)
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {path} as UTF-8 text: {error}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}; mend the YAML there") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(f"{path}: {str(error).splitlines()[0]}") from None
+    assert isinstance(layer, DictConfig)
+    if (parent := layer.pop("extends", None)) is not None:
+        yield from _read_layers(_locate(str(parent), path.parent), (*children, path.resolve()))
+    # A heading whose keys are all commented out changes nothing.
+    yield OmegaConf.masked_copy(layer, [str(name) for name, value in layer.items_ex(False) if value is not None])
+
+
+def _read_override(override: str) -> DictConfig:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    kinds = dict(_keys(Config))
+    if not equals:
+        raise ConfigError(f"cannot read {override!r}: write KEY=VALUE, such as train.steps=50")
+    if key not in kinds:
+        raise _unknown(key)
+    layer = OmegaConf.create()
+    try:
+        if str in (kinds[key], *get_args(kinds[key])) and text != "null" and not _is_list(kinds[key], text):
+            OmegaConf.update(layer, key, text)  # A folder may be called `007` or `a: b`.
+        else:
+            layer.merge_with_dotlist([f"{key}={text}"])
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise ConfigError(f"{key}: cannot read {text!r}; check its brackets and quotes") from None
+    return layer
+
+
+def _is_list(kind: Any, text: str) -> bool:
+    return get_origin(kind) is tuple and text.startswith("[")
+
+
+def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, kind in get_type_hints(section).items():
+        yield from _keys(kind, f"{prefix}{name}.") if is_dataclass(kind) else [(prefix + name, kind)]
+
+
+def _unknown(key: str) -> ConfigError:
+    known = [name for name, _ in _keys(Config)]
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return ConfigError(f"{key} is a section: set a key in it, such as {inside[0]}")
+    if elsewhere := [name for name in known if name.endswith("." + key.rpartition(".")[2])]:
+        return ConfigError(f"unknown key {key}: did you mean {' or '.join(elsewhere)}?")
+    close = difflib.get_close_matches(key, [*known, *get_type_hints(Config)], n=1)
+    return ConfigError(f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else "see docs/configuration.md"))
+
+
+def _hint(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f": did you mean {close[0]}?" if close else f": the presets are {', '.join(choices)}"
+
+
+def _build(section: Any, values: Any, prefix: str) -> Any:
+    if not isinstance(values, dict):
+        raise ConfigError(f"{prefix[:-1]} is a section, not {values!r}: set a key in it")
+    kinds = get_type_hints(section)
+    for name in values:
+        if name not in kinds:
+            raise _unknown(f"{prefix}{name}")
+    arguments = {name: _convert(kinds[name], value, prefix + name) for name, value in values.items()}
+    try:
+        return section(**arguments)
+    except ValueError as error:
+        names_key = str(error).split()[0] in {field.name for field in fields(section)}
+        raise ConfigError(f"{prefix}{error}" if names_key or not prefix else f"{prefix[:-1]}: {error}") from None
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, options = get_origin(kind), get_args(kind)
+    if is_dataclass(kind):
+        return _build(kind, {} if value is None else value, f"{key}.")
+    if origin in (Union, types.UnionType):
+        return None if value is None else _convert(options[0], value, key)
+    if origin is tuple:
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return tuple(_convert(options[0], item, key) for item in items)
+    if origin is Literal:
+        if value not in options:
+            raise ConfigError(f"{key} must be {' or '.join(map(str, options))}, not {value!r}")
+        return value
+    if type(value) in (int, float) and math.isfinite(value):
+        if kind in (float, str) or (kind is int and value == int(value)):
+            return kind(value)
+    elif kind is not float and type(value) is kind:
+        return value
+    raise ConfigError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}")

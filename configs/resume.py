@@ -1,0 +1,32 @@
+"""Which settings may change when a run resumes."""
+
+from dataclasses import asdict
+from fnmatch import fnmatch
+
+from configs.loader import ConfigError, flatten
+from configs.schema import Config
+
+# These decide what the checkpoints hold, which shapes are held out, or what a recorded reward means.
+FIXED = (
+    "policy.*",
+    "tasks.*",
+    "warmup.*",
+    "train.seed",
+    "learner.ranks",
+    "learner.zero_stage",
+    "learner.offload_optimizer",
+    "rollout.form",
+    "reward.source",
+    "reward.replay_file",
+    "reward.score.*",
+)
+
+
+def changes_on_resume(saved: Config, wanted: Config) -> list[str]:
+    """Describes each change. Raises `ConfigError` if the run cannot go on under one of them."""
+    before, after = flatten(asdict(saved)), flatten(asdict(wanted))
+    changed = [key for key in after if before[key] != after[key]]
+    if refused := [key for key in changed if any(fnmatch(key, pattern) for pattern in FIXED)]:
+        listing = ", ".join(f"{key} (was {before[key]}, now {after[key]})" for key in refused)
+        raise ConfigError(f"a run cannot resume with a different {listing}: change it back, or give a new run.dir")
+    return [f"{key} changes from {before[key]} to {after[key]}" for key in changed if key != "tracking.uri"]

@@ -1,0 +1,171 @@
+"""The whole configuration of a run."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from configs.bounds import require_not_negative, require_positive
+from configs.cluster import ClusterConfig
+from configs.learner import LearnerConfig
+from configs.policy import PolicyConfig
+from configs.reward import JudgeConfig, ScoreConfig
+from configs.rollout import RolloutConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    name: str | None = None
+    """By default the last part of `dir`, or else the name of the preset or file."""
+    dir: str | None = None
+    """By default `runs/NAME`. Every node must see it."""
+    checkpoint_every: int = 20
+    keep_checkpoints: int = 2
+    keep_weights: int = 2
+    """Published versions to keep. Those that a replica may still be using are kept as well."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "checkpoint_every", "keep_checkpoints", "keep_weights")
+        if self.name is not None and not re.fullmatch(r"[^/\\\0]*[^/\\\0.\s][^/\\\0]*", self.name):
+            raise ValueError(f"name {self.name!r} cannot name a folder: leave out slashes, or set run.dir instead")
+        if self.dir is not None and not self.dir.strip():
+            raise ValueError("dir is empty: give a folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TasksConfig:
+    shapes: tuple[str, ...] = ()
+    """`grid`, `llm`, MxNxK values or files. By default the grid, or with replay every recorded shape."""
+    dtype: Literal["fp16", "bf16"] = "fp16"
+    layout: Literal["tn", "nn"] = "tn"
+    accumulator: Literal["fp32", "fp16"] = "fp32"
+    max_volume: int | None = None
+    """Leaves out shapes whose M·N·K is greater."""
+    held_out: int = 16
+    """How many shapes are kept from training, for the evaluation. 0 skips it."""
+    limit: int | None = None
+    """The most shapes to train on."""
+    seed: int = 0
+    """Decides which shapes are held out and which fall within the limit."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_volume", "limit")
+        require_not_negative(self, "held_out")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupConfig:
+    steps: int = 60
+    """Supervised steps on legal schedules drawn at random. They teach the format, and nothing about speed."""
+    batch: int = 32
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "steps")
+        require_positive(self, "batch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: int = 100
+    groups: int = 16
+    """Tasks in a step."""
+    group_size: int = 8
+    """Episodes on each task."""
+    staleness: int = 0
+    """How many updates old the policy that sampled an episode may be when it is trained on. 0 is synchronous."""
+    exemplars: int = 0
+    """Scored kernels from the archive that a training prompt shows."""
+    discount: float = 0.4
+    """The share of a later turn's reward that the turn before it earns."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "groups")
+        require_not_negative(self, "staleness", "exemplars", "seed")
+        if self.group_size < 2:
+            raise ValueError(f"group_size must be at least 2, not {self.group_size}: GRPO compares a task's answers")
+        if not 0 <= self.discount <= 1:
+            raise ValueError(f"discount must be from 0 to 1, not {self.discount}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig:
+    source: Literal["live", "replay"] = "live"
+    replay_file: str | None = None
+    """Timings from `gemmsmith record`. By default those shipped, from an H100."""
+    replicas: int = 1
+    """With live rewards, each has a GPU."""
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    score: ScoreConfig = field(default_factory=ScoreConfig)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "replicas")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileConfig:
+    replicas: int = 1
+    workers: int | None = None
+    """Compiler processes in each replica. By default `cluster.compile.cpus`, or without a cluster one a core."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "replicas", "workers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationConfig:
+    every: int = 0
+    """Steps between looks at the held-out shapes. 0 looks only at the end."""
+    search_schedules: int = 192
+    """With live rewards, how many schedules enter the search for the best single one."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "every")
+        require_positive(self, "search_schedules")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingConfig:
+    uri: str | None = None
+    """An MLflow server or database. By default MLFLOW_TRACKING_URI, or else an SQLite file."""
+    experiment: str = "gemmsmith"
+    upload_policy: bool = True
+    flush_timeout_s: float = 60.0
+    """How long a run that has ended waits for an MLflow that does not answer."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "flush_timeout_s")
+        if not self.experiment.strip():
+            raise ValueError("experiment is empty: give a name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    tasks: TasksConfig = field(default_factory=TasksConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    compile: CompileConfig = field(default_factory=CompileConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+    def __post_init__(self) -> None:
+        if self.replay and self.rollout.form != "schedule":
+            raise ValueError(f"replay holds only schedules: rollout.form={self.rollout.form} needs reward.source=live")
+        if self.cluster.share_gpu and (self.learner.ranks > 1 or self.rollout.tensor_parallel > 1):
+            raise ValueError("cluster.share_gpu is for one GPU: set learner.ranks and rollout.tensor_parallel to 1")
+        if self.policy.model is not None and self.cluster.device == "cuda" and self.rollout.engine != "vllm":
+            raise ValueError("a pretrained model on a GPU is sampled by vLLM: set rollout.engine=vllm")
+
+    @property
+    def replay(self) -> bool:
+        return self.reward.source == "replay"
+
+    @property
+    def sleep_between_turns(self) -> bool:
+        """vLLM takes most of a card's memory, so where it shares one, each role gives its memory back."""
+        return self.cluster.share_gpu and self.rollout.engine == "vllm"
