@@ -1,0 +1,157 @@
+"""Every candidate that a run judged, and its verdict, in one SQLite file."""
+
+import json
+import math
+import random
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from reward.records import Candidate, Verdict
+from reward.tasks import Task, task_from_key
+
+FORMAT = 1
+BUCKET_WIDTH = 0.1
+"""Correct kernels are grouped by speedup, in steps of this."""
+
+# `slot` numbers the kernels within a bucket, so that drawing one at random is one index look-up at any size.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE candidates (digest TEXT PRIMARY KEY, source TEXT NOT NULL, schedule TEXT);
+CREATE TABLE verdicts (
+    id INTEGER PRIMARY KEY, task TEXT NOT NULL, digest TEXT NOT NULL, step INTEGER, status TEXT NOT NULL,
+    noisy INTEGER NOT NULL, speedup REAL, bucket INTEGER, slot INTEGER, verdict TEXT NOT NULL
+);
+CREATE TABLE buckets (
+    task TEXT, bucket INTEGER, kernels INTEGER NOT NULL, speedup_sum REAL NOT NULL, PRIMARY KEY (task, bucket)
+) WITHOUT ROWID;
+CREATE INDEX by_candidate ON verdicts (task, digest);
+CREATE INDEX by_speedup ON verdicts (task, speedup) WHERE speedup IS NOT NULL;
+CREATE INDEX by_slot ON verdicts (task, bucket, slot) WHERE bucket IS NOT NULL;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_ENTRIES = "SELECT task, source, schedule, verdict, step FROM verdicts JOIN candidates USING (digest)"
+
+
+class ArchiveError(ValueError):
+    """The file is not an archive that this version can read."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: Task
+    candidate: Candidate
+    verdict: Verdict
+    step: int | None = None
+    """The training step that asked for it, if one did."""
+
+
+class Archive:
+    """One process writes; any may read. A noisy verdict is kept, but is never reused, ranked or drawn."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._db = sqlite3.connect(path, timeout=60)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version == 0 and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                self._db.executescript(_SCHEMA)
+            elif version != FORMAT:
+                self._db.close()
+                advice = "upgrade gemmsmith" if version > FORMAT else "it is some other database"
+                raise ArchiveError(f"{path} has format {version}, not {FORMAT}: {advice}")
+            # A rollback journal, because a write-ahead log is unsafe on the network disks that hold cluster runs.
+            self._db.execute("PRAGMA journal_mode = TRUNCATE")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+        except sqlite3.DatabaseError as error:
+            raise ArchiveError(f"cannot open the archive {path}: {error}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def __len__(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(id), 0) FROM verdicts").fetchone()[0])
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        """Stores all of the entries or none."""
+        with self._db:
+            for entry in entries:
+                self._insert(entry)
+
+    def find(self, task: Task, candidate: Candidate) -> Verdict | None:
+        """The latest verdict on this candidate for this task."""
+        query = "SELECT verdict FROM verdicts WHERE task = ? AND digest = ? AND NOT noisy ORDER BY id DESC LIMIT 1"
+        row = self._db.execute(query, (task.key, candidate.digest)).fetchone()
+        return Verdict.from_json(json.loads(row[0])) if row else None
+
+    def tasks(self) -> list[Task]:
+        """The tasks that have a correct kernel."""
+        return [task_from_key(key) for (key,) in self._db.execute("SELECT DISTINCT task FROM buckets")]
+
+    def best(self, task: Task) -> Entry | None:
+        return self._one("task = ? AND speedup IS NOT NULL ORDER BY speedup DESC", task.key)
+
+    def slowest_schedule(self, task: Task) -> Entry | None:
+        return self._one("task = ? AND speedup IS NOT NULL AND schedule IS NOT NULL ORDER BY speedup", task.key)
+
+    def exemplars(self, task: Task, count: int, rng: random.Random, temperature: float = 0.25) -> list[Entry]:
+        """Up to `count` correct kernels of unlike speed, the fastest first.
+
+        As in CUDA-L1, distinct buckets are drawn by a softmax over their mean speedups, then one kernel from each.
+        """
+        query = "SELECT bucket, kernels, speedup_sum / kernels FROM buckets WHERE task = ?"
+        buckets = self._db.execute(query, (task.key,)).fetchall()
+        # The largest scores after Gumbel noise are a softmax draw without replacement.
+        buckets.sort(key=lambda row: math.log(rng.expovariate(1) or 1e-300) - row[2] / temperature)
+        drawn = [
+            self._one("task = ? AND bucket = ? AND slot = ?", task.key, bucket, rng.randrange(kernels))
+            for bucket, kernels, _ in sorted(buckets[:count], reverse=True)
+        ]
+        return [entry for entry in drawn if entry]
+
+    def _insert(self, entry: Entry) -> None:
+        key, digest, verdict = entry.task.key, entry.candidate.digest, entry.verdict
+        source = entry.candidate.source.encode(errors="replace").decode()  # Model text may hold lone surrogates.
+        self._db.execute(
+            "INSERT OR IGNORE INTO candidates VALUES (?, ?, ?)", (digest, source, entry.candidate.schedule)
+        )
+        speedup = None if verdict.noisy else verdict.speedup
+        bucket = slot = None
+        if speedup is not None:
+            bucket = int(speedup / BUCKET_WIDTH)
+            self._db.execute(
+                "INSERT INTO buckets VALUES (?, ?, 1, ?) ON CONFLICT (task, bucket) "
+                "DO UPDATE SET kernels = kernels + 1, speedup_sum = speedup_sum + excluded.speedup_sum",
+                (key, bucket, speedup),
+            )
+            query = "SELECT kernels - 1 FROM buckets WHERE task = ? AND bucket = ?"
+            (slot,) = self._db.execute(query, (key, bucket)).fetchone()
+        self._db.execute(
+            "INSERT INTO verdicts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                key,
+                digest,
+                entry.step,
+                verdict.status,
+                verdict.noisy,
+                speedup,
+                bucket,
+                slot,
+                json.dumps(verdict.to_json()),
+            ),
+        )
+
+    def _one(self, condition: str, *values: Any) -> Entry | None:
+        row = self._db.execute(f"{_ENTRIES} WHERE {condition} LIMIT 1", values).fetchone()
+        if row is None:
+            return None
+        key, source, schedule, verdict, step = row
+        return Entry(task_from_key(key), Candidate(source, schedule), Verdict.from_json(json.loads(verdict)), step)
