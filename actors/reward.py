@@ -1,0 +1,84 @@
+"""The judge's two halves as actors, and the replay that stands in for both."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from actors.pool import UnfitError
+from actors.worker import SetupError, Worker
+from configs.schema import Config
+from hgemm.card import Card, NoGpuError
+from reward.records import Candidate, JudgeError, Verdict
+from reward.tasks import Task
+
+if TYPE_CHECKING:
+    from reward.compiling import Build
+
+
+class CompileActor(Worker):
+    """Serves several calls at once, each in one of the compiler's child processes."""
+
+    def start(self, config: Config, card: Card, workers: int) -> None:
+        from reward.compiling import Compiler
+
+        self._stack = contextlib.ExitStack()
+        self._compiler = self._stack.enter_context(Compiler(card, config.reward.judge, workers))
+
+    def compile(self, entries: Sequence[tuple[Task, Candidate]]) -> "list[Build | Verdict | Exception]":
+        results: list[Build | Verdict | Exception] = []
+        for task, candidate in entries:
+            try:
+                results.append(self._compiler.compile(task, candidate))
+            except JudgeError as error:
+                results.append(JudgeError(str(error)))
+        return results
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class MeterActor(Worker):
+    """Checks and times builds on the one GPU that Ray shows it."""
+
+    def start(self, config: Config) -> Card:
+        from reward.measuring import Meter
+
+        self._stack = contextlib.ExitStack()
+        try:
+            self._meter = self._stack.enter_context(Meter(config.reward.judge))
+            return self._meter.card
+        except NoGpuError as error:
+            raise SetupError(str(error)) from error
+
+    def judge(self, entries: "Sequence[tuple[Task, Build]]", last_card: bool) -> list[Verdict | Exception]:
+        from reward.measuring import SlowCardError
+
+        self._meter.last_card = last_card
+        results: list[Verdict | Exception] = []
+        for task, build in entries:
+            try:
+                results.append(self._meter.measure(task, build))
+            except SlowCardError as error:  # What it measured earlier in this call is in doubt too.
+                raise UnfitError(str(error)) from error
+            except JudgeError as error:
+                results.append(JudgeError(str(error)))
+        return results
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class ReplayActor(Worker):
+    def start(self, config: Config) -> Card:
+        from reward.replay import Replay
+
+        file = config.reward.replay_file
+        try:
+            self._replay = Replay.load(Path(file) if file else None)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"reward.replay_file: {error}") from error
+        return self._replay.card
+
+    def judge(self, entries: Sequence[tuple[Task, Candidate]], last_card: bool) -> list[Verdict]:
+        return self._replay.judge(entries)
