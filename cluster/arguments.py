@@ -1,0 +1,24 @@
+"""Arguments that several commands share."""
+
+import argparse
+import os
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="CONFIG | KEY=VALUE",
+        help="a preset's name or a YAML file (default: quickstart), then settings to override",
+    )
+
+
+def config_of(args: argparse.Namespace) -> tuple[str, list[str]]:
+    """The preset or file, and the overrides."""
+    first, *rest = args.settings or ["quickstart"]
+    is_override = "=" in first and not os.path.isfile(first)  # noqa: PTH113 (it never raises, even for a long override)
+    return ("quickstart", [first, *rest]) if is_override else (first, rest)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document, and nothing else, to stdout")

@@ -1,0 +1,79 @@
+"""What a run shows on the terminal. Everything else that is printed goes to the run's log."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from cluster.quiet import redact
+
+LINE_EVERY_S = 5.0
+"""Where there is no terminal, as in a job's log, lines take the bar's place."""
+_log = logging.getLogger(__name__)
+
+
+def plain_console(stream: TextIO | None = None) -> rich.console.Console:
+    """Prints text as it is. Brackets in a path or in a model's answer are not markup."""
+    return rich.console.Console(file=stream, markup=False, highlight=False, emoji=False)
+
+
+class Console:
+    def __init__(self, stream: TextIO) -> None:
+        self.phase = "starting"
+        self.warnings: deque[str] = deque(maxlen=5)
+        self.out = plain_console(stream)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+        )
+        self._bars = Progress(*columns, console=self.out, redirect_stdout=False, redirect_stderr=False)
+        self._tasks: dict[str, TaskID] = {}
+        self._line_at = 0.0
+
+    def say(self, text: str, style: str | None = None) -> None:
+        _log.info("%s", redact(text))
+        with contextlib.suppress(OSError):  # A closed terminal must not cost the checkpoint.
+            self.out.print(redact(text), style=style, soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        if (text := redact(text)) not in self.warnings:
+            self.warnings.append(text)
+            self.say(f"warning: {text}", "yellow")
+
+    def progress(self, phase: str, done: int, total: int, detail: str = "") -> None:
+        self.phase = phase
+        if self.out.is_terminal:
+            if phase not in self._tasks:
+                self._bars.start()
+                self._tasks[phase] = self._bars.add_task(phase, total=total, completed=done, detail=detail)
+            self._bars.update(self._tasks[phase], completed=done, total=total, detail=detail)
+        elif done == total or time.monotonic() - self._line_at > LINE_EVERY_S:
+            self._line_at = time.monotonic()
+            self.say(f"{phase} {done}/{total}  {detail}".rstrip())
+
+    @contextlib.contextmanager
+    def logging_to(self, path: Path) -> Iterator[None]:
+        root = logging.getLogger()
+        with path.open("a", encoding="utf-8", buffering=1) as file:
+            handler = logging.StreamHandler(file)
+            handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+            root.addHandler(handler)
+            for package in ("actors", "cluster"):
+                logging.getLogger(package).setLevel(logging.INFO)
+            try:
+                with contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+                    yield
+            finally:
+                root.removeHandler(handler)
+                if self._tasks:
+                    with contextlib.suppress(OSError):
+                        self._bars.stop()

@@ -1,0 +1,88 @@
+"""The training algorithm."""
+
+from dataclasses import dataclass
+
+from actors.gang import GangLostError
+from cluster.console import Console
+from cluster.crew import Crew
+from cluster.curriculum import Curriculum
+from cluster.errors import RunError
+from cluster.evaluation import Evaluator
+from cluster.groups import to_samples
+from cluster.player import Player
+from cluster.recorder import Recorder
+from cluster.stopping import Stop, StoppedError
+from cluster.stream import GroupStream
+from cluster.trainer import Trainer
+from configs.schema import Config
+from reward.archive import Archive
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    config: Config
+    curriculum: Curriculum
+    crew: Crew
+    player: Player
+    trainer: Trainer
+    evaluator: Evaluator
+    recorder: Recorder
+    archive: Archive
+    console: Console
+    stop: Stop
+
+    async def train(self) -> None:
+        """GRPO. Only `stream.take` and `trainer.update` block, and the pools keep working through both."""
+        config, trainer, recorder = self.config, self.trainer, self.recorder
+        with GroupStream(config, self.curriculum, self.player, self.archive, trainer.position) as stream:
+            while trainer.step < config.train.steps:
+                # 1. Groups of episodes, sampled and judged. Taking some makes room for as many new ones.
+                with recorder.timing("wait"):
+                    groups = await self.stop.unless_requested(stream.take(version=trainer.step))
+
+                # 2. Each answer is compared with the other answers to its task.
+                samples = [sample for group in groups for sample in to_samples(group, config)]
+
+                # 3. One update, published as the next version of the policy.
+                with recorder.timing("learn"):
+                    report = await trainer.update(samples, len(groups))
+
+                # 4. The record, and then the checkpoint: a crash between them repeats steps, and skips none.
+                looking = config.evaluation.every and trainer.step % config.evaluation.every == 0
+                recorder.record(trainer.step, groups, report, await self.evaluator.glance() if looking else {})
+                if trainer.step % config.run.checkpoint_every == 0:
+                    with recorder.timing("checkpoint"):
+                        await trainer.checkpoint()
+
+    async def run(self) -> None:
+        """Trains through the learner's faults, and then evaluates. The pools see to their own faults."""
+        await self.stop.unless_requested(self.crew.place())
+        faults, saved_step = 0, self.trainer.saved_step
+        while True:
+            try:
+                await self._train_with_new_ranks()
+                break
+            except GangLostError as error:
+                faults = faults + 1 if saved_step == self.trainer.saved_step else 1
+                saved_step = self.trainer.saved_step
+                if faults > self.config.cluster.retries:
+                    raise RunError(f"the learner keeps failing, last because {error}: see the run's logs") from None
+                self.crew.learner.restarts += 1
+                self.console.warn(f"the learner restarts from its last checkpoint: {error}")
+        await self.stop.unless_requested(self.evaluator.evaluate(self.trainer.step))
+
+    async def _train_with_new_ranks(self) -> None:
+        async with self.crew.learner.assembled():
+            await self.stop.unless_requested(self.trainer.start(self.curriculum))
+            await self.stop.unless_requested(self.crew.ready())
+            self.recorder.begin(self.trainer.step)
+            try:
+                await self.train()
+            except StoppedError:
+                await self._save()
+                raise
+            await self._save()
+
+    async def _save(self) -> None:
+        await self.trainer.checkpoint()
+        self.trainer.keep_policy()

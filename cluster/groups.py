@@ -1,0 +1,57 @@
+"""A task's finished episodes, and the training samples that they make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from configs.reward import ScoreConfig
+from configs.schema import Config
+from learner.advantages import discounted_returns, group_advantages
+from learner.samples import Sample
+from reward.records import Verdict
+from reward.scoring import Score, score
+from reward.tasks import Task
+from rollout.episodes import Episode, Turn
+
+
+@dataclass(frozen=True)
+class ScoredTurn:
+    turn: Turn
+    verdict: Verdict
+    score: Score
+
+
+@dataclass(frozen=True)
+class Group:
+    task: Task
+    episodes: tuple[tuple[ScoredTurn, ...], ...]
+
+    @classmethod
+    def of(cls, task: Task, episodes: Sequence[Episode], config: ScoreConfig) -> "Group":
+        def scored(turn: Turn) -> ScoredTurn:
+            assert turn.verdict is not None
+            return ScoredTurn(turn, turn.verdict, score(turn.verdict, turn.candidate, config))
+
+        return cls(task, tuple(tuple(map(scored, episode.turns)) for episode in episodes))
+
+    @property
+    def turns(self) -> list[ScoredTurn]:
+        return [turn for episode in self.episodes for turn in episode]
+
+
+def to_samples(group: Group, config: Config) -> list[Sample]:
+    """One sample a turn. Its advantage compares its discounted return with those of the task's other turns."""
+    rewards = [[turn.score.reward for turn in episode] for episode in group.episodes]
+    returns = [value for episode in rewards for value in discounted_returns(episode, config.train.discount)]
+    advantages = group_advantages(returns, config.learner.advantage_clip)
+    return [
+        Sample.from_answer(
+            turn.prompt_ids,
+            turn.completion.token_ids,
+            sampler_logprobs=turn.completion.logprobs,
+            allowed=turn.completion.allowed,
+            temperature=turn.completion.temperature,
+            advantage=advantage,
+            policy_version=turn.completion.policy_version,
+        )
+        for turn, advantage in zip((scored.turn for scored in group.turns), advantages, strict=True)
+    ]

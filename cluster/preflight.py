@@ -1,0 +1,112 @@
+"""Everything about a run that can be checked or settled before Ray starts."""
+
+import hashlib
+import importlib.util
+import math
+import shutil
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from cluster.checkpoints import Checkpoints
+from cluster.curriculum import Curriculum
+from cluster.errors import UsageError
+from cluster.quiet import redact, silence_telemetry
+from cluster.run_dir import RunDirectory, runs_root, write_json, write_text
+from cluster.steering import take_requests
+from configs.loader import ConfigError, load_config, to_yaml
+from configs.resume import changes_on_resume
+from configs.schema import Config
+from hgemm.card import gpu_count
+
+
+def read_config(source: str, overrides: list[str]) -> Config:
+    """The config that a command line gives, with the run's name filled in."""
+    try:
+        config = load_config(source, overrides)
+    except ConfigError as error:
+        raise UsageError(redact(str(error))) from None
+    name = config.run.name or (Path(config.run.dir).absolute().name if config.run.dir else Path(source).stem)
+    return replace(config, run=replace(config.run, name=name))
+
+
+def anchor(config: Config) -> Config:
+    """Makes the paths absolute that actors will open."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    model, replay_file = config.policy.model, config.reward.replay_file
+    return replace(
+        config,
+        run=replace(config.run, dir=absolute(config.run.dir or str(runs_root() / str(config.run.name)))),
+        policy=replace(config.policy, model=absolute(model) if model and Path(absolute(model)).is_dir() else model),
+        reward=replace(config.reward, replay_file=replay_file and absolute(replay_file)),
+    )
+
+
+def gpus_needed(config: Config) -> dict[str, int]:
+    """By role, as if none were shared."""
+    on_gpu = config.cluster.device == "cuda"
+    return {
+        "learner": on_gpu * config.learner.ranks,
+        "rollout": on_gpu * config.rollout.replicas * config.rollout.tensor_parallel,
+        "reward": (not config.replay) * config.reward.replicas,
+    }
+
+
+def check_machine(config: Config) -> int:
+    """For a run that has this machine alone. Returns how many GPUs to give Ray."""
+    roles = {role: count for role, count in gpus_needed(config).items() if count}
+    found = gpu_count() if roles else 0
+    if roles and not found:
+        raise UsageError(
+            f"no NVIDIA GPU was found, and the {' and '.join(roles)} roles need one: "
+            "check `nvidia-smi`, or run `gemmsmith train quickstart`, which needs none"
+        )
+    if not config.cluster.share_gpu and sum(roles.values()) > found:
+        listing = ", ".join(f"{count} for {role}" for role, count in roles.items())
+        raise UsageError(
+            f"this config needs {sum(roles.values())} GPUs ({listing}) and there are {found}: "
+            "set cluster.share_gpu=true, use fewer replicas, or submit it to a cluster"
+        )
+    if config.rollout.engine == "vllm" and importlib.util.find_spec("vllm") is None:
+        raise UsageError("rollout.engine is vllm, which is not installed: run `pip install '.[vllm]'` in the checkout")
+    return min(found, 1) if config.cluster.share_gpu else found
+
+
+def check_model(config: Config, run: RunDirectory) -> None:
+    if config.policy.model is not None:
+        silence_telemetry()
+        from rollout.policy import create_policy
+
+        try:
+            create_policy(config.policy, run.base_policy)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+
+def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[str]:
+    """Lays out a new run, or checks that an old one can go on. Returns the settings that change."""
+    keys = [task.key for task in curriculum.training], [task.key for task in curriculum.held_out]
+    digest = hashlib.sha256(repr(keys).encode()).hexdigest()[:16]
+    manifest = (
+        run.manifest() if run.manifest_file.exists() else {"id": uuid.uuid4().hex, "created": math.floor(time.time())}
+    )
+    changes = []
+    if Checkpoints(run).exist():
+        try:
+            changes = changes_on_resume(load_config(str(run.config_file)), config)
+        except ConfigError as error:
+            raise UsageError(f"{run.path}: {error}") from None
+        if manifest["tasks"] != digest:
+            raise UsageError(f"{run.path} began with other shapes: restore the shapes file, or give a new run.dir")
+    else:  # Nothing has been learnt or judged yet, so anything may change.
+        shutil.rmtree(run.base_policy, ignore_errors=True)
+        write_json(run.manifest_file, {"id": manifest["id"], "created": manifest["created"], "tasks": digest})
+    for folder in (run.logs, run.reports, run.requests):
+        folder.mkdir(exist_ok=True)
+    write_text(run.config_file, redact(to_yaml(config)))
+    take_requests(run)  # They were meant for an earlier driver.
+    return changes

@@ -1,0 +1,156 @@
+"""A run's directory: where it is, what lies where in it, and who may write."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cluster.errors import UsageError
+
+FORMAT = 1
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    """Readers see the old file or the new one, and never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: dict[str, Any], *, durable: bool = True) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **document}, indent=2, allow_nan=False) + "\n", durable=durable)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not isinstance(document, dict) or not isinstance(version := document.get("format"), int):
+        return None
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")
+    return document
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def runs_root() -> Path:
+    """Where runs go that name no directory. Not under a Ray job's working directory, which is deleted after it."""
+    default = "~/gemmsmith/runs" if in_ray_job() else "runs"
+    return Path(os.environ.get("GEMMSMITH_RUNS") or default).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @classmethod
+    def find(cls, name: str) -> "RunDirectory":
+        """An existing run, by its directory or its name."""
+        for path in (Path(name).expanduser().absolute(), runs_root() / name):
+            if (run := cls(path)).manifest_file.exists():
+                run.manifest()
+                return run
+        raise UsageError(f"there is no run {name!r} here or in {runs_root()}: give the run's directory")
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def archive_file(self) -> Path:
+        return self.path / "archive.sqlite"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def tracking_file(self) -> Path:
+        return self.path / "tracking.json"
+
+    @property
+    def evaluation_file(self) -> Path:
+        return self.reports / "evaluation.json"
+
+    @property
+    def reports(self) -> Path:
+        return self.path / "reports"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / "requests"
+
+    @property
+    def base_policy(self) -> Path:
+        return self.path / "base"
+
+    @property
+    def warmup_policy(self) -> Path:
+        return self.path / "warmup"
+
+    @property
+    def policy(self) -> Path:
+        return self.path / "policy"
+
+    def manifest(self) -> dict[str, Any]:
+        manifest = read_json(self.manifest_file)
+        if manifest is None or "id" not in manifest:
+            raise UsageError(f"{self.manifest_file} is damaged: restore it, or give a new run.dir")
+        return manifest
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """Makes this process the run's only driver. The system frees the lock however the process ends."""
+        lock = self._lock()
+        try:
+            if not self.manifest_file.exists() and any(not file.name.startswith(".") for file in self.path.glob("*")):
+                raise UsageError(f"{self.path} holds other files and no run: give an empty or new run.dir")
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # `status` holds it for an instant.
+        except Timeout:
+            raise UsageError(f"another driver is running {self.path}: stop it, or give another run.dir") from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.path} ({error.strerror}): give another run.dir") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def has_driver(self) -> bool:
+        try:
+            with self._lock().acquire(timeout=0.3):
+                return False
+        except OSError:  # `Timeout` is one. Someone who may only read cannot tell, and believes the status file.
+            return True
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.path / ".lock")

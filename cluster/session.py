@@ -1,0 +1,96 @@
+"""Puts the driver's parts together on a running Ray, and takes them apart again."""
+
+import asyncio
+from typing import Any
+
+import ray
+
+from actors.placement import RoleError, Stage
+from actors.worker import SetupError, Site
+from cluster.console import Console
+from cluster.crew import Cast, Crew, Needs
+from cluster.curriculum import Curriculum
+from cluster.driver import Driver
+from cluster.errors import RunError, UsageError
+from cluster.evaluation import Evaluator
+from cluster.judging import Judging
+from cluster.monitor import Monitor
+from cluster.player import Player
+from cluster.recorder import Recorder
+from cluster.reports import write_best_kernels, write_reward_curve
+from cluster.run_dir import RunDirectory, write_json
+from cluster.stopping import Stop, StoppedError
+from cluster.tracking import Tracker
+from cluster.trainer import Trainer
+from configs.schema import Config
+from reward.archive import Archive
+
+
+async def drive(
+    config: Config,
+    run: RunDirectory,
+    curriculum: Curriculum,
+    *,
+    archive: Archive,
+    console: Console,
+    tracker: Tracker,
+    stop: Stop,
+    environment: dict[str, str],
+    embedded: bool,
+    facts: dict[str, Any],
+    cast: Cast | None,
+) -> str:
+    """Returns `finished` or `stopped`."""
+    stage = Stage(Site(run.logs, environment), config.cluster, console.warn)
+    crew = Crew(config, stage, Needs.of(config, embedded=embedded), cast or Cast(), run.manifest().get("card"))
+    judging = Judging(crew, archive, console.warn)
+    player = Player(crew, judging, config.rollout.turns, console.warn)
+    driver = Driver(
+        config=config,
+        curriculum=curriculum,
+        crew=crew,
+        player=player,
+        trainer=Trainer(config, run, crew, console),
+        evaluator=Evaluator(config, run, curriculum, player, archive, console),
+        recorder=Recorder(config, run, crew, judging, console),
+        archive=archive,
+        console=console,
+        stop=stop,
+    )
+
+    async def note_hardware() -> None:
+        card = (await asyncio.shield(crew.card)).name
+        write_json(run.manifest_file, run.manifest() | {"card": card})
+        totals = ray.cluster_resources()
+        nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+        cluster = f"{nodes} nodes, {totals.get('CPU', 0):g} CPUs, {totals.get('GPU', 0):g} GPUs"
+        tracker.tags = tracker.tags | {"hardware.card": card, "hardware.ray": "embedded" if embedded else cluster}
+        await asyncio.Future()
+
+    # All but the first run for ever, so whichever task ends first decides how the run ends. None fails unseen.
+    work = [driver.run(), Monitor(driver, run, facts).run(), note_hardware()]
+    work += [pool.supervise() for pool in crew.pools.values()]
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+        state = "finished"
+    except StoppedError:
+        state = "stopped"
+    except SetupError as error:
+        raise UsageError(str(error)) from None
+    except RoleError as error:
+        raise RunError(str(error)) from None
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        try:
+            judging.close()
+        finally:
+            await crew.close()
+    if crew.card.done():
+        write_best_kernels(run, archive)
+        write_reward_curve(run, crew.card.result().name)
+    return state

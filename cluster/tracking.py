@@ -1,0 +1,192 @@
+"""Mirrors a run's directory into MLflow, from a thread of its own.
+
+The directory is the record. Training never waits for MLflow, and whatever MLflow missed is sent when it is back.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from cluster.metrics_log import Row, read_rows
+from cluster.quiet import redact, silence_telemetry
+from cluster.run_dir import RunDirectory, read_json, write_json
+from configs.loader import flatten
+from configs.schema import Config
+
+SYNC_EVERY_S = 2.0
+MAX_BATCH = 900  # MLflow takes 1,000 metrics in a request.
+_ENDINGS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_log = logging.getLogger(__name__)
+
+
+def tracking_uri(config: Config, run: RunDirectory) -> str:
+    """Runs in a folder named `runs` share a store there, so they can be compared. Others keep their own."""
+    folder = run.path.parent if run.path.parent.name == "runs" else run.path
+    database = str(folder / "mlflow.db").replace("%", "%25").replace("?", "%3F")
+    return config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+
+
+def sqlite_file(uri: str) -> Path | None:
+    path = uri.removeprefix("sqlite:///").replace("%3F", "?").replace("%25", "%")
+    return Path(path).absolute() if uri.startswith("sqlite:///") else None
+
+
+class Tracker:
+    def __init__(self, config: Config, run: RunDirectory, warn: Callable[[str], None], say: Callable[[str], None]):
+        self.uri = tracking_uri(config, run)
+        self.tags: dict[str, str] = {}
+        """Replace it whole, as the thread reads it."""
+        self._config, self._run, self._warn, self._say = config, run, warn, say
+        saved = read_json(run.tracking_file) or {}
+        self._state: dict[str, Any] = saved if saved.get("uri") == redact(self.uri) else {"uri": redact(self.uri)}
+        write_json(run.tracking_file, self._state)
+        self._client: Any = None
+        self._sent_tags: Mapping[str, str] = {}
+        self._sent_files: dict[Path, int] = {}
+        self._ending: str | None = None
+        self._wake = threading.Event()
+        self._contact = threading.Event()
+        """Set while the last attempt has not failed."""
+        self._contact.set()
+        self._thread = threading.Thread(target=self._mirror, name="mlflow", daemon=True)
+
+    def start(self) -> None:
+        silence_telemetry()
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The thread tries again, and can be ended.
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        self._thread.start()
+
+    def finish(self, state: str) -> None:
+        """Sends the rest. A large policy is given longer than `tracking.flush_timeout_s`, if MLflow is answering."""
+        self._ending = _ENDINGS[state]
+        self._wake.set()
+        self._thread.join(self._config.tracking.flush_timeout_s)
+        while self._thread.is_alive() and self._contact.is_set():
+            self._thread.join(0.5)
+        if self._thread.is_alive():
+            self._warn(f"MLflow at {self.uri} lacks part of this run: when it is back, the same command sends the rest")
+
+    def _mirror(self) -> None:
+        while True:
+            ending = self._ending
+            try:
+                self._sync(ending)
+            except Exception as error:  # Whatever MLflow's fault, the run goes on.
+                if self._contact.is_set():
+                    _log.warning("MLflow failed", exc_info=True)
+                    reason = (str(error).splitlines() or [type(error).__name__])[0][:160]
+                    self._warn(f"MLflow at {self.uri} is not answering, and will get the metrics later: {reason}")
+                self._contact.clear()
+            else:
+                self._contact.set()
+                if ending:
+                    return
+            self._wake.wait(SYNC_EVERY_S)
+            self._wake.clear()
+
+    def _sync(self, ending: str | None) -> None:
+        client = self._client = self._client or self._open()
+        run_id = self._state["run_id"]
+        if (tags := self.tags) != self._sent_tags:
+            self._log_batch(tags=tags)
+            self._sent_tags = tags
+        for rows, offset in self._unsent_rows():
+            self._log_batch(rows=rows)
+            self._save(offset=offset)
+        self._upload_reports()
+        if not ending:
+            return
+        evaluation = read_json(self._run.evaluation_file)
+        if ending == "FINISHED" and evaluation and self._state.get("evaluated") != evaluation["time"]:
+            figures = flatten(evaluation["contenders"], "evaluation.")
+            row = {name.replace(".", "/"): value for name, value in figures.items()}
+            self._log_batch(rows=[{"step": evaluation["step"], "time": evaluation["time"], **row}])
+            if self._config.tracking.upload_policy:
+                client.log_artifacts(run_id, str(self._run.policy), "policy")
+            self._save(evaluated=evaluation["time"])
+        client.set_terminated(run_id, ending)
+
+    def _open(self) -> Any:
+        """Finds the run by a tag, so that a driver killed at any moment still has one run in MLflow."""
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        database, name = sqlite_file(self.uri), self._config.tracking.experiment
+        # Two runs that start together would both create the tables.
+        with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
+            client = MlflowClient(self.uri)
+            if experiment := client.get_experiment_by_name(name):
+                experiment_id = experiment.experiment_id
+            else:
+                artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
+                kind = {"mlflow.experimentKind": "custom_model_development"}  # Opens on the runs, not on traces.
+                experiment_id = client.create_experiment(name, artifacts, kind)
+        identity = self._run.manifest()["id"]
+        found = client.search_runs([experiment_id], f"tags.`gemmsmith.id` = '{identity}'", max_results=1)
+        tags = {"gemmsmith.id": identity}
+        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=self._config.run.name)
+        run_id = run.info.run_id
+        if run_id != self._state.get("run_id"):
+            self._state = {"uri": redact(self.uri)}
+            self._save(run_id=run_id, experiment_id=experiment_id)
+        client.update_run(run_id, status="RUNNING")
+
+        # A parameter cannot change in MLflow, so a setting that changed on resume shows as a tag.
+        settings = {key: redact(str(value))[:6000] for key, value in flatten(asdict(self._config)).items()}
+        new = [Param(key, value) for key, value in settings.items() if key not in run.data.params]
+        for first in range(0, len(new), 100):
+            client.log_batch(run_id, params=new[first : first + 100])
+        for key, value in settings.items():
+            if value != run.data.tags.get(f"resumed.{key}", run.data.params.get(key, value)):
+                client.set_tag(run_id, f"resumed.{key}", value)
+        if self.uri.startswith("http"):
+            self._say(f"MLflow: {self.uri.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}")
+        return client
+
+    def _unsent_rows(self) -> Iterator[tuple[list[Row], int]]:
+        rows: list[Row] = []
+        end = 0
+        for row, offset in read_rows(self._run.metrics_file, self._state.get("offset", 0)):
+            if rows and sum(map(len, (*rows, row))) > MAX_BATCH:
+                yield rows, end
+                rows = []
+            rows.append(row)
+            end = offset
+        if rows:
+            yield rows, end
+
+    def _log_batch(self, rows: list[Row] | None = None, tags: Mapping[str, str] | None = None) -> None:
+        """A metric carries its row's time. MLflow keeps one of equal metrics, so sending a row twice is harmless."""
+        from mlflow.entities import Metric, RunTag
+
+        metrics = [
+            Metric(name, value, round(1000 * row["time"]), row["step"])
+            for row in rows or ()
+            for name, value in row.items()
+            if name not in ("step", "time") and not isinstance(value, str)
+        ]
+        run_tags = [RunTag(name, value) for name, value in (tags or {}).items()]
+        self._client.log_batch(self._state["run_id"], metrics=metrics, tags=run_tags)
+
+    def _upload_reports(self) -> None:
+        reports, run_id = self._run.reports, self._state["run_id"]
+        for file in (self._run.config_file, *reports.rglob("[!.]*.*")):
+            if self._sent_files.get(file) != (changed := file.stat().st_mtime_ns):
+                self._client.log_artifact(
+                    run_id, str(file), file.parent.name if file.parent.parent == reports else None
+                )
+                if file.name == "best_kernels.json":
+                    self._log_batch(tags={"mlflow.loggedArtifacts": json.dumps([{"path": file.name, "type": "table"}])})
+                self._sent_files[file] = changed
+
+    def _save(self, **changes: Any) -> None:
+        self._state = {**self._state, **changes}
+        write_json(self._run.tracking_file, self._state, durable=False)

@@ -1,0 +1,80 @@
+"""The driver's side of the learner: its steps, its published weights and its checkpoints."""
+
+import asyncio
+from collections.abc import Sequence
+
+from actors.rollout import Weights
+from cluster.checkpoints import Checkpoint, Checkpoints, PublishedWeights, keep_copy
+from cluster.console import Console
+from cluster.crew import Crew
+from cluster.curriculum import Curriculum
+from cluster.run_dir import RunDirectory
+from configs.schema import Config
+from learner.samples import Sample, StepReport
+
+
+class Trainer:
+    def __init__(self, config: Config, run: RunDirectory, crew: Crew, console: Console) -> None:
+        self.step = 0
+        """RL steps done, which is also the policy's version."""
+        self.position = 0
+        self.saved_step: int | None = None
+        self._config, self._run, self._crew, self._console = config, run, crew, console
+        self._checkpoints = Checkpoints(run)
+        # Episodes in flight may have been given any version within the bound on staleness.
+        self._published = PublishedWeights(run, max(config.run.keep_weights, config.train.staleness + 2))
+
+    async def start(self, curriculum: Curriculum) -> None:
+        """Brings newly assembled ranks to the last checkpoint, or through the warm-up if there is none."""
+        crew = self._crew
+        await crew.learner.enter()
+        if not crew.base.done():
+            crew.base.set_result(await crew.learner.call_first("create_policy", self._config, self._run.base_policy))
+        await crew.learner.start(self._config, crew.base.result(), self._run.path / "reference")
+        if checkpoint := self._checkpoints.latest(self._console.warn):
+            await crew.learner.call("load_checkpoint", checkpoint.directory)
+            self.step, self.position, self.saved_step = checkpoint.step, checkpoint.position, checkpoint.step
+            self._console.say(f"Resuming from the checkpoint of step {self.step}.")
+            await self._publish()
+        else:
+            await self._warm_up(curriculum)
+            keep_copy((await self._publish()).directory, self._run.warmup_policy)
+            await self.checkpoint()
+
+    async def update(self, samples: Sequence[Sample], groups: int) -> StepReport:
+        """One GRPO step. Rollouts that start after it use the new weights."""
+        weights = Weights(self.step + 1, self._published.new_directory(self.step + 1))
+        progress = self.step / self._config.train.steps
+        report: StepReport = await self._crew.learner.call("update", samples, progress, weights.directory)
+        self.step, self.position, self._crew.weights = weights.version, self.position + groups, weights
+        self._published.prune()
+        return report
+
+    async def checkpoint(self) -> None:
+        if self.saved_step != self.step:
+            checkpoint = Checkpoint(self._checkpoints.directory(self.step), self.step, self.position)
+            await self._crew.learner.call("save_checkpoint", checkpoint.directory)
+            await asyncio.to_thread(self._checkpoints.seal, checkpoint, self._config.run.keep_checkpoints)
+            self.saved_step = self.step
+
+    def keep_policy(self) -> None:
+        assert self._crew.weights is not None
+        keep_copy(self._crew.weights.directory, self._run.policy)
+
+    async def _publish(self) -> Weights:
+        weights = Weights(self.step, self._published.new_directory(self.step))
+        await self._crew.learner.call("publish", weights.directory)
+        self._crew.weights = weights
+        return weights
+
+    async def _warm_up(self, curriculum: Curriculum) -> None:
+        steps, learner = self._config.warmup.steps, self._crew.learner
+        if not steps:
+            return
+        schedules = {task: curriculum.schedules(task) for task in curriculum.training} if curriculum.replay else None
+        await learner.call("begin_warmup", await asyncio.shield(self._crew.card), curriculum.training, schedules)
+        for step in range(steps):
+            report = await learner.call("warmup_step", self._config.train.seed * steps + step)
+            for alarm in report.alarms:
+                self._console.warn(alarm)
+            self._console.progress("warm-up", step + 1, steps, f"loss {report.metrics.get('loss', float('nan')):.3f}")
