@@ -30,6 +30,10 @@ class Card:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
     @property
+    def peak_is_known(self) -> bool:
+        return self.capability in _MACS_PER_CLOCK
+
+    @property
     def peak_tflops(self) -> float:
         return 2e-6 * _MACS_PER_CLOCK.get(self.capability, _MACS_PER_CLOCK_UNKNOWN) * self.sms * self.clock_mhz
 

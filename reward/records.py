@@ -37,6 +37,12 @@ class Resources:
     occupancy: float | None = None
     """Resident warps over the most that an SM holds; known only on a GPU."""
 
+    def __str__(self) -> str:
+        text = (
+            f"{self.registers} registers, {self.spill_bytes} bytes spilled, {self.shared_bytes} bytes of shared memory"
+        )
+        return text if self.occupancy is None else f"{text}, occupancy {self.occupancy:.0%}"
+
 
 @dataclass(frozen=True)
 class Verdict:

@@ -63,5 +63,9 @@ class Direct(Schedule):
             f"launch: gemm grid=(cdiv(N, {self.n * self.wide}), cdiv(M, {self.m}), {self.split}) "
             f"block=({self._threads}, 1, 1) cluster=(1, 1, {self.split})"
         )
-        entry = f"__launch_bounds__({self._threads}, 1)\ngemm({POINTER_PARAMETERS}) {{\n  Kernel::run(a, b, c, m, n, k);\n}}"
+        entry = (
+            f"__launch_bounds__({self._threads}, 1)\n"
+            f"gemm({POINTER_PARAMETERS}) {{\n"
+            "  Kernel::run(a, b, c, m, n, k);\n}"
+        )
         return self._file(gemm, [launch], self.parameters, [entry])

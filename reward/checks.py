@@ -1,0 +1,94 @@
+"""When a call's outcome counts as right, and what to tell its author when it does not."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from hgemm.gemm import Gemm
+from hgemm.plan import BUFFERS
+
+Distribution = Literal["binary", "normal", "positive", "wide"]
+
+# How many times cuBLASLt's own error on the same inputs a candidate's may be. With fp32 accumulation nearly all of that
+# error is the one final rounding. A second rounding to 16 bits makes the mean square error 1.41 times as large.
+WORST_FACTOR = 2.0
+RMS_FACTOR = 1.2
+
+_DESCRIPTIONS: dict[Distribution, str] = {
+    "binary": "inputs of 0 and 1",
+    "normal": "normally distributed inputs",
+    "positive": "inputs whose products do not cancel",
+    "wide": "inputs of widely varying size",
+}
+
+
+def input_scale(distribution: Distribution, gemm: Gemm) -> float:
+    """The share of ones, or the size of the values, that keeps every sum exact or at least in range."""
+    if distribution == "binary":
+        exact_below = 2048 if gemm.dtype == "fp16" else 256
+        return min(0.5, math.sqrt(exact_below / 2 / gemm.k))
+    return {"normal": 1.0, "positive": min(1.0, 128 / math.sqrt(gemm.k)), "wide": 24 / math.pow(gemm.k, 0.25)}[distribution]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What one call left behind."""
+
+    rms_error: float
+    worst_error: float
+    worst_at: tuple[int, int]
+    rms_reference: float
+    wrong: int
+    """Elements past the tolerance, counting those that are not finite."""
+    not_finite: int
+    wrong_rows: tuple[int, int]
+    wrong_columns: tuple[int, int]
+    changed: int
+    overrun: int
+    """This and `changed` have one bit for each of `BUFFERS`."""
+
+    @property
+    def deviation(self) -> float:
+        return self.worst_error / self.rms_reference if self.rms_reference else 0.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    worst: float = 0.0
+    rms: float = 0.0
+
+    @classmethod
+    def around(cls, library: Audit, distribution: Distribution, gemm: Gemm) -> "Tolerance":
+        """From cuBLASLt's errors. The slack is what another order of fp32 sums can add where those are tiny."""
+        typical = max(library.rms_reference, input_scale(distribution, gemm) ** 2 * math.sqrt(gemm.k) / 4)
+        slack = typical * (2**-20 + gemm.k * 2**-28)
+        return cls(WORST_FACTOR * library.worst_error + 6 * slack, math.hypot(RMS_FACTOR * library.rms_error, slack))
+
+
+def find_fault(audit: Audit, tolerance: Tolerance, distribution: Distribution, gemm: Gemm) -> str | None:
+    if audit.overrun:
+        return f"it writes outside {_buffers(audit.overrun)}: check the bounds of its stores at the edges"
+    if audit.changed:
+        return f"it changes its input {_buffers(audit.changed)}: write only to C and the workspace"
+    inputs, total = _DESCRIPTIONS[distribution], gemm.m * gemm.n
+    where = "rows {} to {}, columns {} to {}".format(*audit.wrong_rows, *audit.wrong_columns)
+    if audit.not_finite:
+        return (
+            f"on {inputs}, {audit.not_finite} of {total} elements of C are NaN or infinite, within {where}. "
+            "C, the workspace and the memory around each buffer start as NaN: write every element, and read no others"
+        )
+    advice = f"accumulate in {gemm.accumulator}, and round only once, at the end"
+    if audit.wrong:
+        slight = distribution != "binary" and audit.deviation < 0.25
+        return (
+            f"on {inputs}, {audit.wrong} of {total} elements of C are wrong, within {where}. The worst is "
+            f"C[{audit.worst_at[0]}][{audit.worst_at[1]}], off by {audit.worst_error:.4g} where {tolerance.worst:.4g} "
+            f"is allowed{': ' + advice if slight else ''}"
+        )
+    if audit.rms_error > tolerance.rms:
+        return f"on {inputs}, its typical error is {audit.rms_error:.4g} where {tolerance.rms:.4g} is allowed: {advice}"
+    return None
+
+
+def _buffers(bits: int) -> str:
+    return " and ".join(name for index, name in enumerate(BUFFERS) if bits >> index & 1)

@@ -1,0 +1,138 @@
+"""What is worked out once for a product and kept: private inputs, tolerances, and cuBLASLt's fastest algorithm."""
+
+import math
+import statistics
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar, get_args
+
+import cupy
+
+from hgemm.gemm import Gemm, Layout
+from reward.checks import Distribution, Tolerance, find_fault
+from reward.gpu.baselines import LtProduct
+from reward.gpu.harness import Harness, Inputs
+from reward.records import JudgeError
+
+Key = TypeVar("Key")
+
+UNCHECKED = Tolerance(math.inf, math.inf)
+
+_SETS: tuple[Distribution, ...] = ("binary", "positive", "wide", "normal", "normal")
+_MEMORY_SHARE = 0.25
+_KEPT_BASELINES = 4096
+# cuBLASLt's algorithms race in rounds: (calls each, how many go on).
+_ROUNDS = ((1, 12), (3, 3), (11, 1))
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """cuBLASLt tuned: the fastest algorithm in either layout of B."""
+
+    products: Mapping[Layout, LtProduct]
+    layout: Layout
+    algorithm: int
+    device_us: float
+
+    def call(self, a: int, b: int, c: int) -> Callable[[], None]:
+        return self.products[self.layout].call(self.algorithm, a, b, c)
+
+
+@dataclass(frozen=True)
+class Fixture:
+    sets: tuple[Inputs, ...]
+    baseline: Baseline
+
+    def inputs(self, *distributions: Distribution) -> list[Inputs]:
+        return [inputs for inputs in self.sets if inputs.distribution in distributions]
+
+
+class Fixtures:
+    """A cache that drops the least recently used inputs when they pass a share of the card's memory."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._abc = harness.abc
+        self._sets: OrderedDict[Gemm, tuple[Inputs, ...]] = OrderedDict()
+        self._baselines: dict[Gemm, Baseline] = {}
+        self._budget_bytes = _MEMORY_SHARE * cupy.cuda.runtime.memGetInfo()[0]
+
+    def get(self, gemm: Gemm) -> Fixture:
+        if gemm not in self._sets:
+            self._make_room(len(_SETS) * (2 * (gemm.m + gemm.n) * gemm.k + 4 * gemm.m * gemm.n))
+        self._harness.fit(gemm)
+        if gemm not in self._sets:
+            self._sets[gemm] = self._draw(gemm)
+        self._sets.move_to_end(gemm)
+        if gemm not in self._baselines:
+            if len(self._baselines) >= _KEPT_BASELINES:
+                self._forget_baseline(next(iter(self._baselines)))
+            self._baselines[gemm] = self._tune(self._sets[gemm][-1])
+        return Fixture(self._sets[gemm], self._baselines[gemm])
+
+    def clear(self) -> None:
+        """For when the card's speed has changed, or its memory is wanted."""
+        self._make_room(math.inf)
+        for gemm in list(self._baselines):
+            self._forget_baseline(gemm)
+
+    def intact(self, inputs: Inputs) -> bool:
+        """Whether cuBLAS passes on these inputs. If not, the fault is the card's or ours, and no candidate's."""
+        (outcome,) = self._harness.run([(self._harness.libraries.cublas_call(inputs.gemm, *self._abc), inputs)])
+        return find_fault(outcome.audit, inputs.tolerance, inputs.distribution, inputs.gemm) is None
+
+    def _forget_baseline(self, gemm: Gemm) -> None:
+        for product in self._baselines.pop(gemm).products.values():
+            product.close()
+
+    def _make_room(self, needed: float) -> None:
+        while self._sets and needed + sum(i.bytes for sets in self._sets.values() for i in sets) > self._budget_bytes:
+            self._sets.popitem(last=False)
+        pool = cupy.get_default_memory_pool()
+        if pool.total_bytes() + needed > 1.5 * self._budget_bytes:
+            pool.free_all_blocks()
+
+    def _draw(self, gemm: Gemm) -> tuple[Inputs, ...]:
+        sets = tuple(self._harness.draw(gemm, distribution) for distribution in _SETS)
+        # The yardstick sums K in one piece, as the plainest honest kernel does.
+        product = LtProduct(self._harness.libraries, gemm, split_k=False)
+        yardstick = (
+            product.call(0, *self._abc) if product.algorithms else self._harness.libraries.cublas_call(gemm, *self._abc)
+        )
+        outcomes = self._harness.run([(yardstick, replace(inputs, tolerance=UNCHECKED)) for inputs in sets])
+        product.close()
+        for inputs, outcome in zip(sets, outcomes, strict=True):
+            exact = inputs.distribution == "binary"
+            if outcome.audit.not_finite or (exact and outcome.audit.worst_error):
+                raise JudgeError(f"cuBLASLt itself is wrong on {inputs.distribution} inputs of {gemm.shape}")
+            inputs.tolerance = Tolerance() if exact else Tolerance.around(outcome.audit, inputs.distribution, gemm)
+        return sets
+
+    def _tune(self, inputs: Inputs) -> Baseline:
+        """B's bytes are read in both layouts. Normal values are normal either way, and only the time matters."""
+        libraries = self._harness.libraries
+        products = {layout: LtProduct(libraries, replace(inputs.gemm, layout=layout)) for layout in get_args(Layout)}
+        calls = {
+            (layout, algorithm): product.call(algorithm, *self._abc)
+            for layout, product in products.items()
+            for algorithm in product.algorithms
+        }
+        if not calls:
+            raise JudgeError(f"cuBLASLt offers no algorithm for {inputs.gemm.shape}")
+        self._harness.run([(next(iter(calls.values())), replace(inputs, tolerance=UNCHECKED))])  # Stages the inputs.
+        for repeats, survivors in _ROUNDS:
+            times_us = race(self._harness, calls, inputs, repeats)
+            calls = {key: calls[key] for key in sorted(calls, key=times_us.__getitem__)[:survivors]}
+        (best,) = calls
+        return Baseline(products, *best, times_us[best])
+
+
+def race(harness: Harness, calls: Mapping[Key, Callable[[], None]], inputs: Inputs, repeats: int) -> dict[Key, float]:
+    """Median device times of trusted calls, interleaved, on whatever was last staged."""
+    order = harness.shuffled(list(calls), repeats)
+    outcomes = harness.run([(calls[key], inputs) for key in order], audited=False)
+    return {
+        key: statistics.median(outcome.device_us for who, outcome in zip(order, outcomes, strict=True) if who == key)
+        for key in calls
+    }

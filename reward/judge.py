@@ -1,0 +1,75 @@
+"""The whole judge on one machine, with no Ray: a reward function for any trainer."""
+
+import os
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Self
+
+from configs.reward import JudgeConfig, ScoreConfig
+from hgemm.card import Card
+from hgemm.gemm import Gemm
+from reward.compiling import Compiler
+from reward.measuring import Meter
+from reward.records import Candidate, Verdict
+from reward.scoring import score
+from reward.tasks import HgemmTask, Task
+
+_REMEMBERED_VERDICTS = 100_000
+
+
+def usable_cores() -> int:
+    """One is left for the GPU worker, whose launches must keep ahead of the card."""
+    return max(1, len(os.sched_getaffinity(0)) - 1)
+
+
+class LiveJudge:
+    """Compiles on `workers` CPU processes while one GPU checks and times. A duplicate is measured once."""
+
+    def __init__(self, config: JudgeConfig | None = None, device: int = 0, workers: int | None = None) -> None:
+        config = config or JudgeConfig()
+        self.meter = Meter(config, device)
+        self.compiler = Compiler(self.meter.card, config, workers or usable_cores())
+        self._verdicts: OrderedDict[tuple[Task, str], Verdict] = OrderedDict()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.compiler.close()
+        self.meter.close()
+
+    @property
+    def card(self) -> Card:
+        return self.meter.card
+
+    def judge(self, entries: Sequence[tuple[Task, Candidate]], promising_speedup: float | None = None) -> list[Verdict]:
+        keys = [(task, candidate.digest) for task, candidate in entries]
+        found = {key: self._verdicts[key] for key in keys if key in self._verdicts}
+        by_task: dict[Task, dict[str, Candidate]] = defaultdict(dict)  # A change of task costs the GPU some set-up.
+        for (task, digest), (_, candidate) in zip(keys, entries, strict=True):
+            if (task, digest) not in found:
+                by_task[task][digest] = candidate
+        builds = {
+            (task, digest): self.compiler.submit(task, candidate)
+            for task, candidates in by_task.items()
+            for digest, candidate in candidates.items()
+        }
+        for key, future in builds.items():
+            build = future.result()
+            verdict = build if isinstance(build, Verdict) else self.meter.measure(key[0], build, promising_speedup)
+            found[key] = verdict
+            if not verdict.noisy:
+                self._verdicts[key] = verdict
+            if len(self._verdicts) > _REMEMBERED_VERDICTS:
+                self._verdicts.popitem(last=False)
+        return [found[key] for key in keys]
+
+    def rewards(self, shape: str | Gemm, sources: Sequence[str], config: ScoreConfig | None = None) -> list[float]:
+        """The reward of each CUDA file for one product, such as `"4096x4096x1024"`."""
+        task = HgemmTask(Gemm.parse(shape) if isinstance(shape, str) else shape)
+        candidates = [Candidate(source) for source in sources]
+        verdicts = self.judge([(task, candidate) for candidate in candidates])
+        return [score(v, c, config or ScoreConfig()).reward for v, c in zip(verdicts, candidates, strict=True)]

@@ -1,0 +1,130 @@
+"""The half of judging that needs a GPU. It keeps a worker process alive, and tells our faults from the kernel's."""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import Self
+
+from configs.reward import JudgeConfig
+from hgemm.card import Card, detect_card
+from reward.child import Child, ChildTimeoutError
+from reward.compiling import Build
+from reward.records import JudgeError, Verdict
+from reward.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_SETUP_TIMEOUT_S = 300
+_BASELINE_TIMES_ALLOWED = 2000  # On top of the fixed deadline. Six calls of a kernel 300 times too slow still fit.
+_CANARY_INTERVAL_S = 1.0
+_RECOVERY_WAITS_S = (0.5, 2.0)
+
+
+class SlowCardError(JudgeError):
+    """The card is throttled or shared. Set it aside for a while, and measure on another."""
+
+
+class Meter:
+    """Checks and times builds on one GPU, one at a time."""
+
+    def __init__(
+        self,
+        config: JudgeConfig,
+        device: int = 0,
+        *,
+        card: Card | None = None,
+        service: str = "reward.gpu.service:GpuService",
+    ) -> None:
+        self.card = card or detect_card(device)
+        self.last_card = True
+        """With no other card to turn to, a slow one is waited for, and then used with its verdicts marked noisy."""
+        self._config, self._device, self._service = config, device, service
+        self._lock = threading.Lock()
+        self._worker: Child | None = None
+        # Has done its imports but not touched the GPU, so a replacement is quick and disturbs no timing.
+        self._spare = Child(service)
+        self._checked_at = 0.0
+        self._noisy = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._retire()
+        self._spare.close()
+
+    @property
+    def worker_pid(self) -> int | None:
+        return self._worker.pid if self._worker and self._worker.alive else None
+
+    def measure(self, task: Task, build: Build, promising_speedup: float | None = None) -> Verdict:
+        """Raises `JudgeError` if it fails twice for reasons that are not the candidate's."""
+        threshold = self._config.promising_speedup if promising_speedup is None else promising_speedup
+        with self._lock:
+            try:
+                verdict = self._measure(task, build, threshold)
+            except SlowCardError:
+                raise
+            except JudgeError as error:
+                log.warning("measuring %s failed, and is tried again in a new worker: %s", task.gemm.shape, error)
+                verdict = self._measure(task, build, threshold)
+            return replace(verdict, card=self.card.name, noisy=self._noisy)
+
+    def _measure(self, task: Task, build: Build, threshold: float) -> Verdict:
+        self._check_card()
+        verdict = self._examine(task, build, threshold)
+        # A card that turned slow meanwhile voids the measurement. That holds above all for a missed deadline.
+        if (verdict.ok or verdict.status == "timeout") and self._check_card():
+            verdict = self._examine(task, build, threshold)
+        return verdict
+
+    def _examine(self, task: Task, build: Build, threshold: float) -> Verdict:
+        worker = self._ready_worker()
+        baseline_us = worker.call("prepare", task.gemm, timeout_s=_SETUP_TIMEOUT_S)
+        deadline_s = self._config.run_timeout_s + _BASELINE_TIMES_ALLOWED * baseline_us / 1e6
+        try:
+            answer: tuple[Verdict, bool] = worker.call("examine", task.gemm, build, threshold, timeout_s=deadline_s)
+        except ChildTimeoutError:
+            self._checked_at = 0.0
+            advice = "look for a loop that never ends, or a barrier that some thread never reaches"
+            return Verdict("timeout", f"it had not finished after {deadline_s:.3g} s: {advice}")
+        verdict, usable = answer
+        if not usable:
+            self._retire()
+        return verdict
+
+    def _check_card(self) -> bool:
+        """Consults the canary if that is due, and says whether the card has just been found slow."""
+        if time.monotonic() - self._checked_at < _CANARY_INTERVAL_S:
+            return False
+        worker = self._ready_worker()
+        complaint = worker.call("complaint", timeout_s=_SETUP_TIMEOUT_S)
+        turned_slow = complaint is not None and not self._noisy
+        if turned_slow or (self._noisy and not complaint):
+            worker.call("forget", timeout_s=_SETUP_TIMEOUT_S)  # Its baselines were timed at another speed.
+        if complaint and not self.last_card:
+            raise SlowCardError(f"{self.card.name}: {complaint}")
+        for wait_s in _RECOVERY_WAITS_S if turned_slow else ():
+            if complaint:
+                time.sleep(wait_s)
+                complaint = worker.call("complaint", timeout_s=_SETUP_TIMEOUT_S)
+        if complaint and turned_slow:
+            log.warning("%s: %s. Its timings are marked noisy until it recovers.", self.card.name, complaint)
+        self._noisy, self._checked_at = complaint is not None, time.monotonic()
+        return turned_slow
+
+    def _ready_worker(self) -> Child:
+        if self._worker is None or not self._worker.alive:
+            self._retire()
+            self._worker, self._spare = self._spare, Child(self._service)
+            self._worker.call("__init__", self._config, self._device, timeout_s=_SETUP_TIMEOUT_S)
+        return self._worker
+
+    def _retire(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None

@@ -1,0 +1,79 @@
+"""A judge that needs no GPU: it looks up timings that `gemmsmith record` measured on one."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hgemm.card import Card
+from hgemm.files import publish
+from reward.records import Candidate, Verdict
+from reward.tasks import Task, task_from_key
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).parent / "data" / "h100_replay.json.gz"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One task's times: cuBLASLt tuned, and each schedule that passed the checks, by its line."""
+
+    baseline_us: float
+    device_us: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Replay:
+    card: Card
+    timings: Mapping[Task, Recorded]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return list(self.timings)
+
+    def schedules(self, task: Task) -> list[str]:
+        return list(self.timings[task].device_us) if task in self.timings else []
+
+    def judge(self, entries: Sequence[tuple[Task, Candidate]]) -> list[Verdict]:
+        return [self._look_up(task, candidate) for task, candidate in entries]
+
+    def _look_up(self, task: Task, candidate: Candidate) -> Verdict:
+        recorded = self.timings.get(task)
+        device_us = recorded.device_us.get(candidate.schedule or "") if recorded else None
+        if recorded is None or device_us is None:
+            message = f"replay: no time was recorded for this candidate on {task.gemm.shape}"
+            return Verdict("refused", message, card=self.card.name, replay=True)
+        message = f"replay: {device_us:.2f} us, {recorded.baseline_us / device_us:.2f} times cuBLASLt tuned"
+        return Verdict("ok", message, device_us, recorded.baseline_us, card=self.card.name, replay=True)
+
+    def save(self, path: Path | str) -> None:
+        lines = sorted({line for recorded in self.timings.values() for line in recorded.device_us})
+        tasks = {
+            task.key: {"baseline_us": times.baseline_us, "device_us": [times.device_us.get(line) for line in lines]}
+            for task, times in self.timings.items()
+        }
+        document = {"version": FORMAT_VERSION, "card": asdict(self.card), "schedules": lines, "tasks": tasks}
+        publish(Path(path), gzip.compress(json.dumps(document).encode(), mtime=0))
+
+    @classmethod
+    def load(cls, path: Path | str | None = None) -> "Replay":
+        """Reads a recording, by default the shipped one from an H100. Raises `ValueError` if it cannot."""
+        path = Path(path or SHIPPED)
+        try:
+            document = json.loads(gzip.decompress(path.read_bytes()))
+            if document["version"] > FORMAT_VERSION:
+                raise ValueError(f"its format is version {document['version']}, and this gemmsmith reads up to 1")
+            timings = {
+                task_from_key(key): Recorded(
+                    times["baseline_us"],
+                    {line: us for line, us in zip(document["schedules"], times["device_us"], strict=True) if us},
+                )
+                for key, times in document["tasks"].items()
+            }
+            return cls(Card(**document["card"]), timings)
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"cannot read the replay {path}: {error}. Upgrade, or make one with `gemmsmith record`"
+            ) from None

@@ -1,0 +1,1 @@
+"""What bounds the compiling of untrusted text."""
