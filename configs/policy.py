@@ -16,7 +16,7 @@ class PolicyConfig:
     """The most tokens in a prompt and its answer together."""
     lora_rank: int = 0
     """0 trains every weight."""
-    lora_alpha: float = 32.0
+    lora_alpha: int = 32
     seed: int = 0
     """Seeds the weights of a small Llama or a new adapter."""
 

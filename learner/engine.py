@@ -38,7 +38,8 @@ def join_group(device: str, rank: int, ranks: int, address: str | None) -> torch
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     if not dist.is_initialized():
         url = address if "://" in str(address) else f"tcp://{address}"
-        meeting: dict[str, Any] = {"store": dist.HashStore()} if ranks == 1 else {"init_method": url}
+        alone = {"store": dist.HashStore()}  # type: ignore[attr-defined]  # Opens no port.
+        meeting: dict[str, Any] = alone if ranks == 1 else {"init_method": url}
         dist.init_process_group(backend, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT, **meeting)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     return torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
@@ -151,7 +152,7 @@ class ZeroEngine:
         self._engine.save_checkpoint(str(directory), CHECKPOINT_TAG, save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, directory: Path) -> None:
-        # Not strict, because frozen weights come from the base model.
-        loaded, _ = self._engine.load_checkpoint(str(directory), CHECKPOINT_TAG, load_module_strict=False)
-        if loaded is None:
+        if not any((directory / CHECKPOINT_TAG).glob("*.pt")):
             raise ValueError(f"{directory} holds no learner state: resume from an earlier checkpoint")
+        # Not strict, because frozen weights come from the base model.
+        self._engine.load_checkpoint(str(directory), CHECKPOINT_TAG, load_module_strict=False)

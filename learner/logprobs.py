@@ -42,7 +42,7 @@ class _ChunkedHead(nn.Module):
         columns = (hidden, batch.targets, batch.temperatures, batch.mask_rows)
         if len(hidden) <= self.chunk_tokens:
             return self._score(batch.forbidden, *columns)
-        chunks = zip(*(column.split(self.chunk_tokens) for column in columns), strict=True)
+        chunks = zip(*(torch.split(column, self.chunk_tokens) for column in columns), strict=True)
         return torch.cat([checkpoint(self._score, batch.forbidden, *c, use_reentrant=False) for c in chunks], dim=1)
 
     def _score(self, forbidden: Tensor, hidden: Tensor, targets: Tensor, temperatures: Tensor, rows: Tensor) -> Tensor:

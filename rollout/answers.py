@@ -97,7 +97,7 @@ def _fenced_blocks(text: str) -> list[_Block]:
         if not fence:
             if opening := _OPENING_FENCE.fullmatch(line.rstrip()):
                 indent, fence, lines = opening[1] or "", opening[2], []
-        elif line.rstrip().endswith(fence) and not line.lstrip().startswith("//"):
+        elif line.rstrip().endswith(fence) and "//" not in line:
             lines.append(line.rstrip().rstrip(fence[0]))  # The fence may follow the last brace on its line.
             blocks.append(_Block(_as_file(lines), closed=True))
             fence = ""

@@ -21,7 +21,7 @@ class Edit:
 
 def parse_edits(text: str) -> list[Edit]:
     """The blocks in `text`, whatever lies between them. One broken block spoils all: half an edit is not an answer."""
-    edits = []
+    edits: list[Edit] = []
     sides: list[list[str]] = []
     for line in text.split("\n"):
         if _OPEN.fullmatch(line):

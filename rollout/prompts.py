@@ -113,7 +113,7 @@ class Prompter:
     def _text(self, task: Task, exemplars: Sequence[Exemplar], turns: Sequence[Turn], base: Exemplar | None) -> str:
         if self._compact:
             return compact_prompt(task, self.config.form, exemplars, turns, base)
-        return full_prompt(task, self.card, self.config.form, exemplars, turns, base)
+        return full_prompt(task, self.card, self.config, exemplars, turns, base)
 
     def _tokenize_prompt(self, text: str) -> tuple[int, ...]:
         if not self.tokenizer.chat_template:

@@ -70,7 +70,6 @@ class VllmEngine:
             enforce_eager=not (config.cuda_graphs and self._on_gpu),
             logprobs_mode="processed_logprobs",
             generation_config="vllm",  # Or the model's own top-p and penalties would apply, unknown to the learner.
-            skip_tokenizer_init=True,
             **options,
         )
         self._adapter: Any = None

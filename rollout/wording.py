@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from configs.rollout import Form
+from configs.rollout import Form, RolloutConfig
 from hgemm.card import Card
 from hgemm.schedules import FAMILIES
 from reward.records import Verdict
@@ -15,12 +15,12 @@ MAX_QUOTED_CHARACTERS = 600
 _FILE_RULES = """The file holds device code only, and is compiled by NVRTC. A comment says how to launch it:
 // launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
 extern "C" __global__ void gemm(const __half* a, const __half* b, __half* c, int m, int n, int k)"""
+_MENU = "\n".join(
+    " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
+    for name, family in FAMILIES.items()
+)
 _INSTRUCTIONS: dict[Form, str] = {
-    "schedule": "Choose the fastest schedule. Answer with one line: a family, then one value for each parameter.\n"
-    + "\n".join(
-        " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
-        for name, family in FAMILIES.items()
-    ),
+    "schedule": f"Give the fastest schedule in one line: a kernel family ({', '.join(FAMILIES)}), then its parameters.",
     "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n"
     "Say briefly what limits speed and how your design answers it, then give the whole file in one code fence.",
     "edit": "Make the CUDA file below faster, and keep it correct. Say briefly how, then give one block a change:\n"
@@ -29,11 +29,19 @@ _INSTRUCTIONS: dict[Form, str] = {
 
 
 def full_prompt(
-    task: Task, card: Card, form: Form, exemplars: Sequence[Exemplar], turns: Sequence[Turn], base: Exemplar | None
+    task: Task,
+    card: Card,
+    config: RolloutConfig,
+    exemplars: Sequence[Exemplar],
+    turns: Sequence[Turn],
+    base: Exemplar | None,
 ) -> str:
     """What is the same for every task comes first, where a prefix cache can keep it."""
-    parts = [_INSTRUCTIONS[form], f"GPU: {card.name}, {card.arch}, {card.sms} SMs.", f"Task: {task.statement}"]
-    return "\n\n".join(parts + _context(form, exemplars, turns, base))
+    parts = [_INSTRUCTIONS[config.form]]
+    if config.form == "schedule" and not config.grammar:  # Under a grammar it would only lengthen every sample.
+        parts.append(_MENU)
+    parts += [f"GPU: {card.name}, {card.sms} SMs.", f"Task: {task.statement}"]
+    return "\n\n".join(parts + _context(config.form, exemplars, turns, base))
 
 
 def compact_prompt(

@@ -1,0 +1,239 @@
+"""The learner on real DeepSpeed ranks, held against plain PyTorch."""
+
+import json
+import math
+import random
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from configs.learner import LearnerConfig
+from configs.policy import PolicyConfig
+from learner.samples import Sample
+from rollout.policy import create_policy
+from tests.learner.ranks import Ranks, buffer_types, weights_held
+
+POLICY = PolicyConfig(hidden_size=32, layers=2, heads=2, dtype="fp32")
+LORA = replace(POLICY, lora_rank=4)
+CONFIG = LearnerConfig(learning_rate=1e-3, kl_weight=0.3, entropy_weight=0.05, max_grad_norm=0.1)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return create_policy(POLICY, tmp_path_factory.mktemp("policy") / "base")
+
+
+@pytest.fixture(scope="module")
+def groups(tmp_path_factory):
+    groups = {
+        name: Ranks(count, tmp_path_factory.mktemp(name), device)
+        for name, count, device in [("one", 1, "cpu"), ("two", 2, "cpu"), ("gpu", 1, "cuda")]
+    }
+    yield groups
+    for group in groups.values():
+        group.close()
+
+
+def on_gpu(*values):
+    return pytest.param("gpu", *values, marks=pytest.mark.gpu)
+
+
+def token_scores(model, sample):
+    """The log-probabilities and entropies of a sample's trained tokens, the slow and obvious way."""
+    logits = model(torch.tensor([sample.token_ids])).logits[0].float() / sample.temperature
+    positions = [index - 1 for index, trained in enumerate(sample.loss_mask) if trained]
+    logprobs, entropies = [], []
+    for index, (position, token) in enumerate(zip(positions, sample.trained_ids, strict=True)):
+        allowed = list(sample.allowed[index] if sample.allowed else range(logits.shape[1]))
+        choice = torch.distributions.Categorical(logits=logits[position, allowed])
+        logprobs.append(choice.logits[allowed.index(token)])
+        entropies.append(choice.entropy())
+    return torch.stack(logprobs), torch.stack(entropies)
+
+
+def as_sampled(model, samples):
+    with torch.no_grad():
+        return [replace(s, sampler_logprobs=tuple(token_scores(model, s)[0].tolist())) for s in samples]
+
+
+@pytest.fixture(scope="module")
+def samples(base):
+    """Seven, of unlike lengths, so that two ranks get unequal shares. Some have a grammar."""
+    rng = random.Random(0)
+    made = []
+    for index, length in enumerate([30, 5, 6, 7, 9, 12, 4]):
+        tokens = tuple(rng.randrange(256) for _ in range(length))
+        mask = tuple(position >= 2 and position != 5 for position in range(length))
+        sample = Sample(token_ids=tokens, loss_mask=mask, temperature=0.7, advantage=rng.uniform(-1.5, 1.5))
+        allowed = tuple((token, 300, 301 + index) for token in sample.trained_ids)
+        made.append(replace(sample, allowed=allowed) if index % 2 else sample)
+    return as_sampled(AutoModelForCausalLM.from_pretrained(base), made)
+
+
+@pytest.fixture(scope="module")
+def expected(base, samples):
+    """Three GRPO steps in plain PyTorch: each one's loss and gradient norm, and the last weights."""
+    model = AutoModelForCausalLM.from_pretrained(base)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=CONFIG.learning_rate, betas=(0.9, 0.99), weight_decay=0)
+    steps = []
+    for _ in range(3):
+        terms = []
+        for sample in samples:
+            logprobs, entropies = token_scores(model, sample)
+            start = torch.tensor(sample.sampler_logprobs)  # The sampler and the reference are both the base model.
+            ratio = (logprobs - start).exp()
+            surrogate = torch.minimum(ratio * sample.advantage, ratio.clamp(0.8, 1.28) * sample.advantage)
+            terms.append(-surrogate + 0.3 * (1 / ratio + ratio.log() - 1) - 0.05 * entropies)
+        loss = torch.cat(terms).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        steps.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), CONFIG.max_grad_norm).item()))
+        optimizer.step()
+    return steps, model.state_dict()
+
+
+def published(ranks, directory):
+    ranks.call("publish", directory)
+    return load_file(next(directory.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize(
+    ("group", "settings"),
+    [
+        ("one", {}),
+        ("one", {"micro_batch_tokens": 1, "logprob_chunk_tokens": 3, "activation_checkpointing": True}),
+        ("one", {"micro_batch_tokens": 30, "offload_optimizer": True, "offload_when_idle": True}),
+        ("two", {"micro_batch_tokens": 24}),
+        ("two", {"micro_batch_tokens": 1, "zero_stage": 3, "logprob_chunk_tokens": 3}),
+        ("two", {"micro_batch_tokens": 24, "zero_stage": 3, "offload_optimizer": True}),
+        on_gpu({"micro_batch_tokens": 24, "offload_when_idle": True}),
+        on_gpu({"zero_stage": 3, "logprob_chunk_tokens": 3, "offload_optimizer": True, "offload_when_idle": True}),
+    ],
+    ids=str,
+)
+def test_the_update_is_the_same_however_it_is_divided(groups, base, samples, expected, tmp_path, group, settings):
+    ranks, (steps, weights) = groups[group], expected
+    ranks.start(base, POLICY, replace(CONFIG, **settings), tmp_path / "reference")
+    for loss, grad_norm in steps:
+        metrics = ranks.call("grpo_step", samples).metrics
+        assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss, grad_norm), rel=1e-3)
+        ranks.call("sleep")
+    torch.testing.assert_close(published(ranks, tmp_path / "v1"), dict(weights), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("policy", [POLICY, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(("group", "stage"), [("one", 2), ("two", 3), on_gpu(2), on_gpu(3)])
+def test_it_saves_resumes_and_publishes(groups, base, samples, tmp_path, policy, group, stage):
+    ranks = groups[group]
+    config = replace(CONFIG, zero_stage=stage, activation_checkpointing=True, logprob_chunk_tokens=8)
+    ranks.start(base, policy, config, tmp_path / "reference")
+    held, total = ranks.call(weights_held)
+    assert held == pytest.approx(total / 2 if group == "two" else total, rel=0.01)
+    assert ranks.call("grpo_step", samples).metrics["kl"] == pytest.approx(0, abs=1e-7)
+    ranks.call("save_checkpoint", tmp_path / "checkpoint")
+    report = ranks.call("grpo_step", samples)
+    assert report.metrics["kl"] > 1e-5
+    unbroken = published(ranks, tmp_path / "unbroken")
+
+    ranks.start(base, replace(policy, seed=1), config, tmp_path / "reference")
+    ranks.call("load_checkpoint", tmp_path / "checkpoint")
+    assert ranks.call("grpo_step", samples).metrics == pytest.approx(report.metrics, rel=1e-4)
+    torch.testing.assert_close(published(ranks, tmp_path / "resumed"), unbroken, atol=1e-6, rtol=0)
+
+    # Whoever loads the folder in the ordinary way gets the very policy that the learner holds.
+    if policy.lora_rank:
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "resumed")
+        assert len(unbroken) == 2 * 7 * policy.layers and all(weight.any() for weight in unbroken.values())
+    else:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
+    assert AutoTokenizer.from_pretrained(tmp_path / "resumed").eos_token == "<|end|>"
+    assert ranks.call("grpo_step", as_sampled(model, samples)).metrics["logprob_gap"] < 1e-5
+    assert ranks.call("grpo_step", samples).metrics["logprob_gap"] > 1e-2
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(("group", "stage"), [("two", 2), ("two", 3), on_gpu(2)])
+def test_a_loss_that_is_not_finite_skips_the_update(groups, base, samples, tmp_path, group, stage, dtype):
+    ranks, config = groups[group], LearnerConfig(zero_stage=stage, micro_batch_tokens=30)
+    ranks.start(base, replace(POLICY, dtype=dtype), config, tmp_path / "reference")
+    clean = ranks.call("grpo_step", samples)
+    ranks.start(base, replace(POLICY, dtype=dtype), config, tmp_path / "reference")
+    before = published(ranks, tmp_path / "before")
+
+    report = ranks.call("grpo_step", [replace(samples[0], advantage=math.nan), *samples[1:]])
+    assert report.metrics["skipped_updates"] == 1 and "loss" not in report.metrics
+    assert "not finite" in report.alarms[0]
+    torch.testing.assert_close(published(ranks, tmp_path / "after"), before, atol=0, rtol=0)
+    assert ranks.call("grpo_step", samples).metrics == pytest.approx(clean.metrics, rel=1e-4)
+
+
+@pytest.mark.parametrize(("group", "stage"), [("one", 2), ("two", 3), on_gpu(2), on_gpu(3)])
+def test_lora_learns_in_bf16_from_an_architecture_alone(groups, base, samples, tmp_path, group, stage):
+    """Random weights, with the output layer tied to the embedding."""
+    architecture = json.loads(Path(base, "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(architecture | {"tie_word_embeddings": True}))
+    ranks, policy = groups[group], replace(LORA, model=str(tmp_path), random_weights=True, dtype="bf16")
+    config = LearnerConfig(zero_stage=stage, activation_checkpointing=True, offload_when_idle=True)
+    ranks.start(str(tmp_path), policy, config, tmp_path / "reference")
+    assert ranks.call(buffer_types) == {"torch.float32"}  # Rotary frequencies in bf16 would not be the sampler's.
+    first = ranks.call("supervised_step", samples).metrics["loss"]
+    for _ in range(4):
+        ranks.call("sleep")
+        last = ranks.call("supervised_step", samples).metrics["loss"]
+    assert last < first - 0.01
+
+
+def test_a_rank_with_no_samples_keeps_in_step(groups, base, samples, tmp_path):
+    norms = []
+    for group, stage in [("one", 2), ("two", 3)]:
+        groups[group].start(base, POLICY, LearnerConfig(zero_stage=stage), tmp_path / "reference")
+        norms.append(groups[group].call("supervised_step", samples[:1]).metrics["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
+def test_a_wrong_temperature_or_a_missing_mask_raises_the_alarm(groups, base, samples, tmp_path):
+    ranks = groups["one"]
+    ranks.start(base, POLICY, LearnerConfig(learning_rate=1e-12), tmp_path / "reference")
+    report = ranks.call("grpo_step", samples)
+    assert report.metrics["logprob_gap"] < 1e-5 and not report.alarms
+    for change in [{"temperature": 0.1}, {"allowed": None}]:
+        assert "differ by" in ranks.call("grpo_step", [replace(sample, **change) for sample in samples]).alarms[0]
+
+
+def test_epochs_and_annealing(groups, base, samples, tmp_path):
+    ranks = groups["one"]
+    config = LearnerConfig(epochs=3, minibatches=2, anneal=True, learning_rate=0.05)
+    ranks.start(base, POLICY, config, tmp_path / "reference")
+    metrics = ranks.call("grpo_step", samples, 1.0).metrics
+    assert metrics["tokens"] == 3 * sum(len(sample.trained_ids) for sample in samples)
+    assert metrics["learning_rate"] == pytest.approx(0.005)
+    assert metrics["logprob_gap"] < 1e-5 and metrics["clip_share"] > 0
+
+
+def test_bad_requests_are_refused_clearly(groups, base, samples, tmp_path):
+    one, two = groups["one"], groups["two"]
+    one.start(base, POLICY, CONFIG, tmp_path / "reference")
+    one.call("save_checkpoint", tmp_path / "checkpoint")
+    one.call("publish", tmp_path / "v1")
+    two.start(base, POLICY, CONFIG, tmp_path / "reference")
+    with pytest.raises(ValueError, match=r"saved with learner\.ranks=1, not 2"):
+        two.call("load_checkpoint", tmp_path / "checkpoint")
+    with pytest.raises(FileExistsError, match="never change"):
+        two.call("publish", tmp_path / "v1")
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        one.call("load_checkpoint", tmp_path / "v1")
+    shutil.rmtree(tmp_path / "checkpoint" / "state")
+    with pytest.raises(ValueError, match="holds no learner state"):
+        one.call("load_checkpoint", tmp_path / "checkpoint")
+    with pytest.raises(ValueError, match="at least one trained token"):
+        one.call("grpo_step", [])
+    with pytest.raises(ValueError, match="log-probabilities"):
+        one.call("grpo_step", [Sample.from_answer([1], [2])])
+    with pytest.raises(ValueError, match="another tokenizer"):
+        one.call("supervised_step", [Sample.from_answer([1], [10**6])])
