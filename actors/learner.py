@@ -5,8 +5,6 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import ray
-
 from actors.worker import SetupError, Worker
 from configs.schema import Config
 from hgemm.card import Card
@@ -28,6 +26,8 @@ class LearnerActor(Worker):
             raise SetupError(str(error)) from error
 
     def free_address(self) -> str:
+        import ray
+
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         with socket.create_server((host, 0)) as listener:
             return f"{host}:{listener.getsockname()[1]}"

@@ -57,6 +57,8 @@ class Stage:
     site: Site
     config: ClusterConfig
     warn: Callable[[str], None]
+    fault: Callable[[str], None]
+    """Reports something that went wrong, and that the run may get past."""
     _gpu: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def turn(self, need: Need) -> contextlib.AbstractAsyncContextManager[None]:

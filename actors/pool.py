@@ -13,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 
 from actors.load import Gauge, Usage
 from actors.placement import FAULTS, Actor, Need, RoleError, Stage, cause_of, describe, reserve, spawn
-from actors.worker import SetupError, Worker
+from actors.worker import SetupError, UnfitError, Worker
 
 JobT = TypeVar("JobT")
 ResultT = TypeVar("ResultT")
@@ -27,10 +27,6 @@ _log = logging.getLogger(__name__)
 
 class JobLostError(RuntimeError):
     """A job failed on every try, through faults of ours."""
-
-
-class UnfitError(RuntimeError):
-    """A replica works, but should not be trusted for now. Its jobs go to the others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,9 +102,20 @@ class Pool(Generic[JobT, ResultT]):
     def count(self, *states: State) -> int:
         return sum(replica.state in states for replica in self._replicas)
 
-    @property
-    def ready(self) -> bool:
-        return self.count("live") > 0 and (self.restarts > 0 or not self.count("starting"))
+    async def placed(self) -> None:
+        await self._until(lambda: not self.count("waiting"))
+
+    async def ready(self) -> None:
+        """Waits for a live replica, and for those that have a place and have not failed to start."""
+        config = self._stage.config
+        if config.wait_for_all:
+            try:
+                await asyncio.wait_for(self.placed(), config.placement_timeout_s)
+            except TimeoutError:
+                raise self._unplaced() from None
+        await self._until(
+            lambda: self.count("live") > 0 and all(r.state != "starting" or r.failed_starts for r in self._replicas)
+        )
 
     def usage(self) -> Usage:
         return Usage(self._busy.area(), self._offered.area())
@@ -123,10 +130,6 @@ class Pool(Generic[JobT, ResultT]):
             "pids": [replica.pid for replica in self._replicas if replica.state == "live"],
         }
 
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
-
     async def supervise(self) -> None:
         """Never returns. Raises when the pool has no replica left and no prospect of one."""
         placed_at = time.monotonic()
@@ -135,7 +138,7 @@ class Pool(Generic[JobT, ResultT]):
             if self.count("waiting") < len(self._replicas) or not self._replicas:
                 placed_at = time.monotonic()
             elif time.monotonic() - placed_at > self._stage.config.placement_timeout_s:
-                raise RoleError(f"the {self.role.name} pool needs {self.role.need.shortage()}: add such a node")
+                raise self._unplaced()
         raise self._failure
 
     async def close(self) -> None:
@@ -147,6 +150,13 @@ class Pool(Generic[JobT, ResultT]):
             for task in tasks:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def _unplaced(self) -> RoleError:
+        return RoleError(f"the {self.role.name} pool needs {self.role.need.shortage(self.wanted)}: add such nodes")
 
     def _notify(self) -> None:
         self._changed.set()
@@ -203,7 +213,7 @@ class Pool(Generic[JobT, ResultT]):
                 log = self._stage.site.logs / f"{replica.name}.log"
                 raise RoleError(f"{replica.name} cannot start ({describe(error)}): see {log}")
         self.restarts += 1
-        self._stage.warn(f"{replica.name} is being replaced: {describe(error)}")
+        self._stage.fault(f"{replica.name} is being replaced: {describe(error)}")
         await asyncio.sleep(min(_MAX_BACKOFF_S, 2.0**replica.failed_starts - 1))
 
     async def _serve(self, replica: _Replica, actor: Actor, *, watch: bool) -> None:
@@ -211,7 +221,7 @@ class Pool(Generic[JobT, ResultT]):
             if self._next_for(replica) is None:
                 try:
                     async with asyncio.timeout(PING_EVERY_S if watch else None):
-                        await self.until(lambda: replica.leaving or self._next_for(replica) is not None)
+                        await self._until(lambda: replica.leaving or self._next_for(replica) is not None)
                 except TimeoutError:  # An idle actor's death would otherwise be found only by a job.
                     await asyncio.wait_for(actor.ping.remote(), self._stage.config.call_timeout_s)
                 continue
@@ -244,10 +254,10 @@ class Pool(Generic[JobT, ResultT]):
 
     async def _stand_aside(self, replica: _Replica, error: UnfitError) -> None:
         """Keeps its place meanwhile, or Ray would hand the same card to the next replica."""
-        self._stage.warn(f"{replica.name} is set aside for {ASIDE_S:.0f} s: {error}")
+        self._stage.fault(f"{replica.name} is set aside for {ASIDE_S:.0f} s: {error}")
         self._set(replica, "aside")
         try:
-            await asyncio.wait_for(self.until(lambda: not self.count("live")), ASIDE_S)
+            await asyncio.wait_for(self._until(lambda: not self.count("live")), ASIDE_S)
         except TimeoutError:
             _log.info("%s is tried again", replica.name)
         self._set(replica, "live")

@@ -1,15 +1,17 @@
 """The judge's two halves as actors, and the replay that stands in for both."""
 
 import contextlib
+import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from actors.pool import UnfitError
-from actors.worker import SetupError, Worker
+import psutil
+
+from actors.worker import SetupError, UnfitError, Worker
 from configs.schema import Config
 from hgemm.card import Card, NoGpuError
 from reward.records import Candidate, JudgeError, Verdict
+from reward.replay import Replay
 from reward.tasks import Task
 
 if TYPE_CHECKING:
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 
 class CompileActor(Worker):
     """Serves several calls at once, each in one of the compiler's child processes."""
+
+    def prepare(self) -> None:
+        # Compiling fills every core, and a role that holds a GPU must not wait for one. Linux keeps a priority for
+        # each thread, and any of ours may come to start a compiler.
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, thread.id, 10)
 
     def start(self, config: Config, card: Card, workers: int) -> None:
         from reward.compiling import Compiler
@@ -70,15 +79,9 @@ class MeterActor(Worker):
 
 
 class ReplayActor(Worker):
-    def start(self, config: Config) -> Card:
-        from reward.replay import Replay
-
-        file = config.reward.replay_file
-        try:
-            self._replay = Replay.load(Path(file) if file else None)
-        except (OSError, ValueError) as error:
-            raise SetupError(f"reward.replay_file: {error}") from error
-        return self._replay.card
+    def start(self, replay: Replay) -> Card:
+        self._replay = replay
+        return replay.card
 
     def judge(self, entries: Sequence[tuple[Task, Candidate]], last_card: bool) -> list[Verdict]:
         return self._replay.judge(entries)

@@ -12,6 +12,10 @@ class SetupError(RuntimeError):
     """A role cannot start as it is configured, and trying again would not help."""
 
 
+class UnfitError(RuntimeError):
+    """A replica works, but should not be trusted for now. Its jobs go to the others."""
+
+
 @dataclass(frozen=True)
 class Site:
     """The surroundings that the driver gives to its actors."""

@@ -11,6 +11,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         metavar="CONFIG | KEY=VALUE",
         help="a preset's name or a YAML file (default: quickstart), then settings to override",
     )
+    parser.add_argument("--smoke", action="store_true", help="rehearse the config's topology with a tiny model")
 
 
 def config_of(args: argparse.Namespace) -> tuple[str, list[str]]:
@@ -22,3 +23,8 @@ def config_of(args: argparse.Namespace) -> tuple[str, list[str]]:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document, and nothing else, to stdout")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's directory, or its name")
+    parser.add_argument("--address", metavar="URL", help="the dashboard of the Ray cluster that it is on")

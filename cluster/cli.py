@@ -11,6 +11,13 @@ from hgemm.card import NoGpuError
 
 COMMANDS = {
     "train": "run or resume a training run",
+    "submit": "train as a job on a Ray cluster",
+    "status": "show a run's progress, pools and bottleneck",
+    "scale": "resize a run's pools while it goes on",
+    "stop": "stop a run at a checkpoint",
+    "fetch": "bring a remote run's kernels and policy here",
+    "ui": "browse a run in MLflow",
+    "doctor": "check this machine, or every node of a cluster",
     "judge": "give the verdict on a kernel file or a saved answer",
     "bench": "time hgemm beside the baselines",
     "record": "record timings on a GPU, for replay without one",

@@ -27,6 +27,7 @@ class Console:
     def __init__(self, stream: TextIO) -> None:
         self.phase = "starting"
         self.warnings: deque[str] = deque(maxlen=5)
+        self.faults = 0
         self.out = plain_console(stream)
         columns = (
             TextColumn("{task.description}", markup=False),
@@ -48,6 +49,11 @@ class Console:
         if (text := redact(text)) not in self.warnings:
             self.warnings.append(text)
             self.say(f"warning: {text}", "yellow")
+
+    def fault(self, text: str) -> None:
+        """A warning that a smoke run does not forgive."""
+        self.faults += 1
+        self.warn(text)
 
     def progress(self, phase: str, done: int, total: int, detail: str = "") -> None:
         self.phase = phase
@@ -77,3 +83,5 @@ class Console:
                 if self._tasks:
                     with contextlib.suppress(OSError):
                         self._bars.stop()
+                while self._tasks:
+                    self._bars.remove_task(self._tasks.popitem()[1])

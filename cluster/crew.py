@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from actors.cast import Cast
 from actors.gang import Gang
-from actors.learner import LearnerActor
 from actors.placement import Actor, Need, Stage
 from actors.pool import Pool, Role
-from actors.reward import CompileActor, MeterActor, ReplayActor
-from actors.rollout import RolloutActor, Weights
-from actors.worker import SetupError, Worker
+from actors.rollout import Weights
+from actors.worker import SetupError
 from configs.cluster import PlacementConfig
 from configs.schema import Config
 from hgemm.card import Card
 from reward.records import Verdict
+from reward.replay import Replay
 from reward.tasks import Task
 from rollout.episodes import Episode
 
@@ -25,17 +25,6 @@ SHARED_GPU = 0.125
 """What a role books of a shared GPU. The turns keep the roles apart; this only has Ray show them the card."""
 SLIVER = 0.001
 MAX_JUDGE_CALL = 256
-
-
-@dataclass(frozen=True)
-class Cast:
-    """The actor that plays each role. The scaling benchmark puts stand-ins here."""
-
-    learner: type[Worker] = LearnerActor
-    rollout: type[Worker] = RolloutActor
-    compile: type[Worker] = CompileActor
-    meter: type[Worker] = MeterActor
-    replay: type[Worker] = ReplayActor
 
 
 @dataclass(frozen=True)
@@ -79,9 +68,12 @@ class Needs:
 
 
 class Crew:
-    def __init__(self, config: Config, stage: Stage, needs: Needs, cast: Cast, card_name: str | None) -> None:
+    def __init__(
+        self, config: Config, stage: Stage, needs: Needs, cast: Cast, replay: Replay | None, card_name: str | None
+    ) -> None:
         """`card_name` is the GPU that the run's earlier rewards were measured on."""
         self._config, self._stage, self._needs, self._card_name = config, stage, needs, card_name
+        self._replay = replay
         loop = asyncio.get_running_loop()
         self.card: asyncio.Future[Card] = loop.create_future()
         self.base: asyncio.Future[str] = loop.create_future()
@@ -130,15 +122,14 @@ class Crew:
         for pool in self.pools.values():
             pool.resize(1)
         for pool in self.pools.values():
-            await pool.until(lambda pool=pool: not pool.count("waiting"))  # type: ignore[misc]
+            await pool.placed()
         for name, pool in self.pools.items():
             pool.resize(getattr(self._config, name).replicas)
         self.placed = True
 
     async def ready(self) -> None:
-        """Waits until each pool can work, and no replica that has a place is still on its first start."""
         for pool in self.pools.values():
-            await pool.until(lambda pool=pool: pool.ready)  # type: ignore[misc]
+            await pool.ready()
 
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self.pools.values()))
@@ -146,7 +137,7 @@ class Crew:
 
     async def _start_reward(self, actor: Actor) -> None:
         async with self._stage.turn(self._needs.reward):
-            card = await actor.start.remote(self._config)
+            card = await actor.start.remote(self._replay or self._config)
         self._card_name = self._card_name or card.name
         if card.name != self._card_name:
             raise SetupError(

@@ -5,22 +5,26 @@ import random
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cluster.errors import UsageError
 from configs.schema import Config
 from hgemm.shapes import read_shapes
+from reward.replay import Replay
 from reward.tasks import HgemmTask, Task
-
-if TYPE_CHECKING:
-    from reward.replay import Replay
 
 
 @dataclass(frozen=True)
 class Curriculum:
     training: tuple[Task, ...]
     held_out: tuple[Task, ...]
-    replay: "Replay | None" = None
+    replay: Replay | None = None
+
+    @property
+    def digest(self) -> str:
+        """Changes if the split does, or a replay's times, wherever the files now lie."""
+        timings = self.replay and [self.replay.timings[task] for task in self.training]
+        keys = [[task.key for task in tasks] for tasks in (self.training, self.held_out)]
+        return hashlib.sha256(repr((keys, timings)).encode()).hexdigest()[:16]
 
     def task_at(self, position: int, seed: int) -> Task:
         """Each pass over the training tasks has its own order, so a resumed run needs only the position."""
@@ -63,10 +67,8 @@ def read_curriculum(config: Config) -> Curriculum:
     return Curriculum(tuple(sorted(training)), tuple(sorted(held_out)), replay)
 
 
-def _load_replay(file: str | None) -> "Replay":
-    from reward.replay import Replay
-
+def _load_replay(file: str | None) -> Replay:
     try:
-        return Replay.load(Path(file) if file else None)
+        return Replay.load(Path(file).expanduser() if file else None)
     except (OSError, ValueError) as error:
         raise UsageError(f"reward.replay_file: {error}") from None

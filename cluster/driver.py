@@ -68,7 +68,7 @@ class Driver:
                 if faults > self.config.cluster.retries:
                     raise RunError(f"the learner keeps failing, last because {error}: see the run's logs") from None
                 self.crew.learner.restarts += 1
-                self.console.warn(f"the learner restarts from its last checkpoint: {error}")
+                self.console.fault(f"the learner restarts from its last checkpoint: {error}")
         await self.stop.unless_requested(self.evaluator.evaluate(self.trainer.step))
 
     async def _train_with_new_ranks(self) -> None:

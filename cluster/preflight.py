@@ -1,6 +1,5 @@
 """Everything about a run that can be checked or settled before Ray starts."""
 
-import hashlib
 import importlib.util
 import math
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from cluster.checkpoints import Checkpoints
 from cluster.curriculum import Curriculum
 from cluster.errors import UsageError
+from cluster.metrics_log import read_rows
 from cluster.quiet import redact, silence_telemetry
 from cluster.run_dir import RunDirectory, runs_root, write_json, write_text
 from cluster.steering import take_requests
@@ -37,12 +37,11 @@ def anchor(config: Config) -> Config:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())
 
-    model, replay_file = config.policy.model, config.reward.replay_file
+    model = config.policy.model
     return replace(
         config,
         run=replace(config.run, dir=absolute(config.run.dir or str(runs_root() / str(config.run.name)))),
         policy=replace(config.policy, model=absolute(model) if model and Path(absolute(model)).is_dir() else model),
-        reward=replace(config.reward, replay_file=replay_file and absolute(replay_file)),
     )
 
 
@@ -89,8 +88,7 @@ def check_model(config: Config, run: RunDirectory) -> None:
 
 def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[str]:
     """Lays out a new run, or checks that an old one can go on. Returns the settings that change."""
-    keys = [task.key for task in curriculum.training], [task.key for task in curriculum.held_out]
-    digest = hashlib.sha256(repr(keys).encode()).hexdigest()[:16]
+    digest = curriculum.digest
     manifest = (
         run.manifest() if run.manifest_file.exists() else {"id": uuid.uuid4().hex, "created": math.floor(time.time())}
     )
@@ -101,7 +99,9 @@ def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[
         except ConfigError as error:
             raise UsageError(f"{run.path}: {error}") from None
         if manifest["tasks"] != digest:
-            raise UsageError(f"{run.path} began with other shapes: restore the shapes file, or give a new run.dir")
+            raise UsageError(f"{run.path} began with other tasks.shapes or replay: restore them, or give a new run.dir")
+    elif any(read_rows(run.metrics_file)):
+        raise UsageError(f"{run.path} has records but no checkpoint to go on from: give a new run.dir")
     else:  # Nothing has been learnt or judged yet, so anything may change.
         shutil.rmtree(run.base_policy, ignore_errors=True)
         write_json(run.manifest_file, {"id": manifest["id"], "created": manifest["created"], "tasks": digest})

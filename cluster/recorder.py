@@ -83,7 +83,7 @@ class Recorder:
         if step == 1 or step % self._config.run.checkpoint_every == 0:
             write_transcript(self._run, step, groups[0])
         for alarm in report.alarms:
-            self._console.warn(alarm)
+            self._console.fault(alarm)
         detail = f"reward {metrics['reward_mean']:.3f}  correct {metrics['outcome/ok']:.0%}  best {self._best:.2f}x"
         self._console.progress("training", step, self._config.train.steps, f"{detail}  ({source})")
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import ray
 
+from actors.cast import Cast
 from actors.placement import RoleError, Stage
 from actors.worker import SetupError, Site
 from cluster.console import Console
-from cluster.crew import Cast, Crew, Needs
+from cluster.crew import Crew, Needs
 from cluster.curriculum import Curriculum
 from cluster.driver import Driver
 from cluster.errors import RunError, UsageError
@@ -38,13 +39,14 @@ async def drive(
     environment: dict[str, str],
     embedded: bool,
     facts: dict[str, Any],
-    cast: Cast | None,
+    cast: Cast,
 ) -> str:
     """Returns `finished` or `stopped`."""
-    stage = Stage(Site(run.logs, environment), config.cluster, console.warn)
-    crew = Crew(config, stage, Needs.of(config, embedded=embedded), cast or Cast(), run.manifest().get("card"))
-    judging = Judging(crew, archive, console.warn)
-    player = Player(crew, judging, config.rollout.turns, console.warn)
+    stage = Stage(Site(run.logs, environment), config.cluster, console.warn, console.fault)
+    needs = Needs.of(config, embedded=embedded)
+    crew = Crew(config, stage, needs, cast, curriculum.replay, run.manifest().get("card"))
+    judging = Judging(crew, archive, console.fault)
+    player = Player(crew, judging, config.rollout.turns, console.fault)
     driver = Driver(
         config=config,
         curriculum=curriculum,

@@ -39,6 +39,12 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(path).absolute() if uri.startswith("sqlite:///") else None
 
 
+def run_page(server: str, run: RunDirectory) -> str:
+    state = read_json(run.tracking_file) or {}
+    page = f"#/experiments/{state['experiment_id']}/runs/{state['run_id']}" if "run_id" in state else ""
+    return f"{server.rstrip('/')}/{page}"
+
+
 class Tracker:
     def __init__(self, config: Config, run: RunDirectory, warn: Callable[[str], None], say: Callable[[str], None]):
         self.uri = tracking_uri(config, run)
@@ -148,7 +154,7 @@ class Tracker:
             if value != run.data.tags.get(f"resumed.{key}", run.data.params.get(key, value)):
                 client.set_tag(run_id, f"resumed.{key}", value)
         if self.uri.startswith("http"):
-            self._say(f"MLflow: {self.uri.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}")
+            self._say(f"The run in MLflow: {run_page(self.uri, self._run)}")
         return client
 
     def _unsent_rows(self) -> Iterator[tuple[list[Row], int]]:

@@ -76,5 +76,5 @@ class Trainer:
         for step in range(steps):
             report = await learner.call("warmup_step", self._config.train.seed * steps + step)
             for alarm in report.alarms:
-                self._console.warn(alarm)
+                self._console.fault(alarm)
             self._console.progress("warm-up", step + 1, steps, f"loss {report.metrics.get('loss', float('nan')):.3f}")

@@ -8,8 +8,9 @@ import platform
 import sqlite3
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from actors.cast import Cast
 from cluster import preflight, provenance, ray_session
 from cluster.console import Console
 from cluster.curriculum import Curriculum, read_curriculum
@@ -19,13 +20,9 @@ from cluster.quiet import redact
 from cluster.run_dir import RunDirectory, in_ray_job, read_json, write_json
 from cluster.stopping import Stop
 from cluster.storage import storage_warnings
-from cluster.summary import print_summary
 from cluster.tracking import Tracker, sqlite_file
 from configs.schema import Config
 from reward.archive import Archive, ArchiveError
-
-if TYPE_CHECKING:
-    from cluster.crew import Cast
 
 _log = logging.getLogger(__name__)
 
@@ -33,34 +30,31 @@ _log = logging.getLogger(__name__)
 class Training:
     """Making one checks the input, and changes nothing on disk."""
 
-    def __init__(self, config: Config, console: Console, cast: "Cast | None" = None) -> None:
+    def __init__(self, config: Config, console: Console, *, cast: Cast | None = None, gpus: int | None = None) -> None:
+        """`cast` and `gpus` are for stand-ins: other actors, and pretend GPUs for an embedded Ray to give them."""
+        self.state = "starting"
         self.config = config = preflight.anchor(config)
         self.run = RunDirectory(Path(str(config.run.dir)))
         self.stop = Stop()
-        self._console, self._cast = console, cast
+        self._console, self._cast = console, cast or Cast()
         self._address = ray_session.cluster_address(config.cluster.address)
-        self._gpus = preflight.check_machine(config) if self._address is None else 0
+        self._gpus = gpus or (preflight.check_machine(config) if self._address is None else 0)
         self._curriculum: Curriculum = read_curriculum(config)
         preflight.check_model(config, self.run)
         self._facts = {"name": config.run.name, "steps": config.train.steps, "reward_source": config.reward.source}
 
-    def execute(self) -> str:
-        """Returns `finished` or `stopped`."""
+    def execute(self) -> None:
+        """Raises, or leaves `state` as `finished` or `stopped`."""
         run, console = self.run, self._console
         try:
             with run.driving(), self.stop.on_signals():
                 changes = preflight.open_run(self.config, run, self._curriculum)
                 with console.logging_to(run.logs / "driver.log"):
-                    state = self._track(changes)
+                    self.state = self._track(changes)
         except ArchiveError as error:
             raise UsageError(str(error)) from None
         except (OSError, sqlite3.OperationalError) as error:
             raise RunError(f"{error}: check the space and rights in {run.path}; the same command resumes") from None
-        if state == "finished":
-            print_summary(console, run, read_json(run.evaluation_file) or {})
-        else:
-            console.say("Stopped. The same command resumes the run.")
-        return state
 
     def _track(self, changes: list[str]) -> str:
         """Whatever happens within, the status file and MLflow are told."""

@@ -45,6 +45,8 @@ class ClusterConfig:
     reward: PoolConfig = field(default_factory=PoolConfig)
     compile: PoolConfig = field(default_factory=PoolConfig)
 
+    wait_for_all: bool = False
+    """Takes no step until every replica has a place. Otherwise one in each pool will do."""
     placement_timeout_s: float = 900.0
     """How long a role may be without any resources before the run fails. Leave an autoscaler time to add a node."""
     call_timeout_s: float = 3600.0

@@ -7,9 +7,16 @@ from configs.loader import ConfigError, flatten
 from configs.schema import Config
 
 # These decide what the checkpoints hold, which shapes are held out, or what a recorded reward means.
+# Files may move, so the driver compares what `tasks.shapes` and `reward.replay_file` hold.
 FIXED = (
     "policy.*",
-    "tasks.*",
+    "tasks.dtype",
+    "tasks.layout",
+    "tasks.accumulator",
+    "tasks.max_volume",
+    "tasks.held_out",
+    "tasks.limit",
+    "tasks.seed",
     "warmup.*",
     "train.seed",
     "learner.ranks",
@@ -17,7 +24,6 @@ FIXED = (
     "learner.offload_optimizer",
     "rollout.form",
     "reward.source",
-    "reward.replay_file",
     "reward.score.*",
 )
 

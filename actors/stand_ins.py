@@ -1,0 +1,104 @@
+"""Actors that only wait, for measuring and testing the machinery around them. Nothing that they report is real."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from actors.rollout import Weights
+from actors.worker import Worker
+from configs.schema import Config
+from hgemm.card import H100, Card
+from learner.samples import Sample, StepReport
+from reward.records import Candidate, Verdict
+from reward.tasks import Task
+from rollout.engine import Completion
+from rollout.episodes import Episode, Turn
+
+CARD = replace(H100, name="stand-in workers (no GPU)")
+
+
+class StandIn(Worker):
+    latency_s = 0.0
+    """For each episode or candidate, or for each step of the learner."""
+    size = 16
+    """The tokens in a prompt and in an answer, or the bytes in a build."""
+
+
+StandInT = TypeVar("StandInT", bound=StandIn)
+
+
+def tuned(kind: type[StandInT], **settings: Any) -> type[StandInT]:
+    return type(kind.__name__, (kind,), settings)
+
+
+class StandInLearner(StandIn):
+    def create_policy(self, config: Config, directory: Path) -> str:
+        return "stand-in"
+
+    def free_address(self) -> str:
+        return "nowhere"
+
+    def start(self, rank: int, *_: object) -> None:
+        self._rank = rank
+
+    def update(self, samples: Sequence[Sample], progress: float, weights: Path) -> StepReport:
+        time.sleep(self.latency_s)
+        self.publish(weights)
+        return StepReport({})
+
+    def publish(self, directory: Path) -> None:
+        if self._rank == 0:
+            directory.mkdir(exist_ok=True)
+            (directory / "stand-in.txt").write_text("There are no weights.\n")
+
+    def save_checkpoint(self, directory: Path) -> None:
+        self.publish(directory)
+
+    def load_checkpoint(self, directory: Path) -> None:
+        (directory / "stand-in.txt").read_text()
+
+
+class StandInRollout(StandIn):
+    def start(self, *_: object) -> None:
+        pass
+
+    def take_turn(self, groups: Sequence[Sequence[Episode]], weights: Weights) -> list[list[Episode]]:
+        (weights.directory / "stand-in.txt").read_text()
+        time.sleep(self.latency_s * sum(map(len, groups)))
+        return [[self._answer(episode, weights.version) for episode in group] for group in groups]
+
+    def _answer(self, episode: Episode, version: int) -> Episode:
+        tokens = tuple(range(1000, 1000 + self.size))
+        completion = Completion(
+            token_ids=tokens,
+            logprobs=(-1.0,) * self.size,
+            allowed=None,
+            temperature=1.0,
+            cut_off=False,
+            policy_version=version,
+        )
+        text = f"// stand-in {episode.seed}/{len(episode.turns)}".ljust(3 * self.size)
+        turn = Turn(prompt_ids=tokens[::-1], completion=completion, answer=text, candidate=Candidate(text))
+        return replace(episode, turns=(*episode.turns, turn))
+
+
+class StandInCompiler(StandIn):
+    def start(self, *_: object) -> None:
+        pass
+
+    def compile(self, entries: Sequence[tuple[Task, Candidate]]) -> list[bytes]:
+        time.sleep(self.latency_s * len(entries))
+        return [candidate.digest.encode().ljust(self.size) for _, candidate in entries]
+
+
+class StandInMeter(StandIn):
+    def start(self, *_: object) -> Card:
+        return CARD
+
+    def judge(self, entries: Sequence[tuple[Task, Any]], last_card: bool) -> list[Verdict]:
+        time.sleep(self.latency_s * len(entries))
+        hashes = [hashlib.sha256(getattr(build, "cubin", build)[:4096]).digest()[0] for _, build in entries]
+        return [Verdict("ok", "stand-in: an invented time", 10 + value / 8, 10.0, card=CARD.name) for value in hashes]

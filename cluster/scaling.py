@@ -1,0 +1,102 @@
+"""Measures the driver and the pools, with stand-in workers of fixed latency: `python -m cluster.scaling`.
+
+Ray, the driver, the archive and MLflow are real. No model and no GPU takes part.
+"""
+
+import argparse
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from actors.cast import Cast
+from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, StandInRollout, tuned
+from cluster.console import Console
+from cluster.metrics_log import read_rows
+from cluster.preflight import read_config
+from cluster.training import Training
+
+PRETEND_GPUS = 64
+SETTINGS = ("cluster.share_gpu=false", "cluster.wait_for_all=true", "warmup.steps=0", "tasks.held_out=0")
+
+
+def throughput(
+    *overrides: str,
+    rollout_s: float = 0,
+    reward_s: float = 0,
+    learner_s: float = 0,
+    tokens: int = 16,
+    build_bytes: int = 16,
+    skip: int = 1,
+) -> float:
+    """Candidates a second, from the end of step `skip`, when the pipeline is full, to the end of the run."""
+
+    cast = Cast(
+        learner=tuned(StandInLearner, latency_s=learner_s),
+        rollout=tuned(StandInRollout, latency_s=rollout_s, size=tokens),
+        compile=tuned(StandInCompiler, size=build_bytes),
+        meter=tuned(StandInMeter, latency_s=reward_s),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        place = [
+            f"run.dir={Path(folder) / 'stand-ins'}",
+            "cluster.address=local",
+            f"tracking.uri=sqlite:///{folder}/db",
+        ]
+        config = read_config("h100", [*SETTINGS, "evaluation.every=0", *place, *overrides])
+        training = Training(config, Console(io.StringIO()), cast=cast, gpus=PRETEND_GPUS)
+        training.execute()
+        if training.state != "finished":
+            raise KeyboardInterrupt
+        rows = [row for row, _ in read_rows(training.run.metrics_file)][skip - 1 :]
+    return float(sum(row["batch/answers"] for row in rows[1:]) / (rows[-1]["time"] - rows[0]["time"]))
+
+
+def scaling(pool: str, counts: Sequence[int]) -> Iterator[str]:
+    """The pool takes 0.1 s a candidate, and the other roles take no time."""
+    rates = {}
+    for count in counts:
+        shape = ("train.groups=32", "train.group_size=4", "train.staleness=1", f"train.steps={2 + count}")
+        latency = {"rollout_s": 0.1 * (pool == "rollout"), "reward_s": 0.1 * (pool == "reward")}
+        rates[count] = throughput(*shape, f"{pool}.replicas={count}", **latency)  # type: ignore[arg-type]
+        linear = rates[counts[0]] * count / counts[0]
+        yield f"{count:>2} {pool} replicas: {rates[count]:6.1f} candidates/s, {rates[count] / linear:.0%} of linear"
+
+
+def overlap() -> Iterator[str]:
+    """Sampling, judging and learning each take 0.64 s a step."""
+    rates = []
+    for staleness in range(3):
+        shape = ("train.groups=8", "train.group_size=4", "train.steps=20", f"train.staleness={staleness}")
+        rates.append(throughput(*shape, rollout_s=0.02, reward_s=0.02, learner_s=0.64, skip=4))
+        yield f"staleness {staleness}: {rates[-1]:5.1f} candidates/s, {rates[-1] / rates[0]:.2f} times synchronous"
+
+
+def ceiling() -> Iterator[str]:
+    """No role takes any time, and every candidate is new."""
+    shape = ("train.groups=32", "train.group_size=16", "train.staleness=1", "train.steps=24", "compile.workers=8")
+    for name, tokens in (("schedules", 16), ("whole files", 2048)):
+        rate = throughput(*shape, tokens=tokens, build_bytes=64 << 10, skip=8)
+        yield f"{name} ({tokens} tokens in and out, 64 KiB builds): {rate:.0f} candidates/s"
+
+
+def main() -> None:
+    parts = {
+        "reward": lambda: scaling("reward", (1, 2, 4, 8, 16)),
+        "rollout": lambda: scaling("rollout", (1, 2, 4, 8, 16)),
+        "overlap": overlap,
+        "ceiling": ceiling,
+    }
+    parser = argparse.ArgumentParser(prog="python -m cluster.scaling", description=__doc__)
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    chosen = parser.parse_args().only
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold its pretend GPUs against this list.
+    print(f"Stand-in workers of fixed latency, on {os.cpu_count()} cores")
+    for name in chosen:
+        for line in parts[name]():
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The one-GPU preset's path, on a pretend GPU: a real policy, learner and compiler, and a stand-in for the timing."""
+
+import io
+import itertools
+import json
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+from actors.cast import Cast
+from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, StandInRollout, tuned
+from cluster.console import Console
+from cluster.preflight import read_config
+from cluster.training import Training
+from tests.cluster.harness import TINY, rows_of
+
+SHAPES = "tasks.shapes=64x64x64,256x128x512,1024x1024x64,512x512x512"
+BARE = (SHAPES, "warmup.steps=0", "tasks.held_out=0", "evaluation.every=0", "compile.workers=2")
+
+
+@pytest.fixture(autouse=True)
+def pretend_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def train(directory, *overrides, cast, gpus=1):
+    training = Training(
+        read_config("h100", [f"run.dir={directory}", *overrides]), Console(io.StringIO()), cast=cast, gpus=gpus
+    )
+    training.execute()
+    assert training.state == "finished"
+    return training.run
+
+
+def test_schedules_are_compiled_measured_once_and_evaluated(tmp_path):
+    sizes = (
+        "tasks.held_out=1",
+        "train.steps=2",
+        "train.groups=2",
+        "train.group_size=2",
+        "evaluation.search_schedules=3",
+    )
+    run = train(tmp_path / "run", *TINY, SHAPES, *sizes, "cluster.device=cpu", cast=Cast(meter=StandInMeter))
+
+    assert [(row["outcome/ok"], row["reward_source"]) for row in rows_of(run.path)] == [(1.0, "live")] * 2
+    evaluation = json.loads(run.evaluation_file.read_text())
+    assert list(evaluation["contenders"]) == ["trained", "warmed_up", "single_schedule", "cublaslt_tuned"]
+    assert (evaluation["held_out_shapes"], evaluation["unmeasured_shapes"]) == (1, 0)
+    held_out = f"%/{evaluation['shapes'][0]['shape']}/%"
+    with closing(sqlite3.connect(run.archive_file)) as db:
+        repeats = "SELECT task FROM verdicts WHERE task NOT LIKE ? GROUP BY task, digest HAVING count(*) > 1"
+        assert db.execute(repeats, (held_out,)).fetchall() == []
+        assert db.execute("SELECT count(step) FROM verdicts WHERE task LIKE ?", (held_out,)).fetchone() == (0,)
+    assert len(list(run.path.glob("kernels/*.cu"))) == 4
+
+
+def on_the_card(kind, method, log):
+    """A stand-in that notes when it used the GPU, and which it was shown."""
+
+    def noted(self, *arguments):
+        import os
+
+        start = time.time()
+        result = getattr(kind, method)(self, *arguments)
+        with log.open("a") as file:
+            print(json.dumps([start, time.time(), method, os.environ["CUDA_VISIBLE_DEVICES"]]), file=file)
+        return result
+
+    return tuned(kind, latency_s=0.01, **{method: noted})
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_timing_has_its_card_alone(tmp_path, shared):
+    log = tmp_path / "uses"
+    cast = Cast(
+        learner=on_the_card(StandInLearner, "update", log),
+        rollout=on_the_card(StandInRollout, "take_turn", log),
+        meter=on_the_card(StandInMeter, "judge", log),
+        compile=StandInCompiler,
+    )
+    sizes = ("train.steps=8", "train.groups=4", "train.group_size=4", "train.staleness=2", "rollout.turns=2")
+    run = train(tmp_path / "run", *BARE, *sizes, f"cluster.share_gpu={shared}", cast=cast, gpus=1 if shared else 3)
+
+    uses = sorted(map(json.loads, log.read_text().splitlines()))
+    assert {method for _, _, method, _ in uses} == {"update", "take_turn", "judge"}
+    assert len({card for *_, card in uses}) == (1 if shared else 3)
+    overlaps = [later for earlier, later in itertools.pairwise(uses) if later[0] < earlier[1]]
+    assert bool(overlaps) != shared
+    rows = rows_of(run.path)
+    assert max(row["staleness/max"] for row in rows) in (1, 2)
+    assert all(row["batch/answers"] == 2 * 4 * row["batch/groups"] for row in rows)
