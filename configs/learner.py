@@ -24,7 +24,7 @@ class LearnerConfig:
     max_grad_norm: float = 1.0
 
     epochs: int = 1
-    minibatches: int = 1
+    minibatches: int = 4
     """A GRPO step makes `epochs` passes over its samples, each in this many updates."""
     clip_low: float = 0.2
     clip_high: float = 0.28

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from configs.policy import PolicyConfig
 from learner.engine import sharded_loading
@@ -14,6 +15,7 @@ from learner.engine import sharded_loading
 
 def load_model(base: str, settings: dict[str, Any], device: torch.device, *, random_weights: bool = False) -> Any:
     """A causal model without dropout, which the sampler does not have either."""
+    disable_progress_bar()  # type: ignore[no-untyped-call]  # Or every published version draws one in the log.
     config = AutoConfig.from_pretrained(base)
     for name, value in config.to_dict().items():
         if ("dropout" in name or name.endswith("pdrop")) and isinstance(value, float):

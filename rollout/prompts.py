@@ -19,6 +19,7 @@ from rollout.vocabulary import ANSWER
 from rollout.wording import compact_prompt, full_prompt
 
 CACHED_TASKS = 4096
+CACHED_PROMPTS = 512
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Prompter:
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([tokenizer.eos_token_id, *stop_ids]))
         self._context_tokens = context_tokens
         self._compact = ANSWER in tokenizer.get_added_vocab()
-        self._encode_prompt = lru_cache(CACHED_TASKS)(self._tokenize_prompt)
+        self._encode_prompt = lru_cache(CACHED_PROMPTS)(self._tokenize_prompt)
         # Tasks far outnumber their distinct sets of legal schedules, and a set takes a while to compile.
         self._grammar_for_task = lru_cache(CACHED_TASKS)(
             lambda task: self._grammar_for(tuple(legal_schedules(task.gemm, card)))

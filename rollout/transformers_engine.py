@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
@@ -42,6 +43,7 @@ class _Answer:
 
 class TransformersEngine:
     def __init__(self, base: str, policy: PolicyConfig, config: RolloutConfig, *, device: str) -> None:
+        disable_progress_bar()  # type: ignore[no-untyped-call]  # Or every new version draws one in the log.
         self._device = torch.device(device)
         self._dtype = getattr(torch, policy.dtype_on(device))
         self._max_sequences = config.max_sequences

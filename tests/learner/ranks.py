@@ -24,11 +24,17 @@ def _call(method, *arguments):
     return method(learner, *arguments) if callable(method) else getattr(learner, method)(*arguments)
 
 
-def weights_held(learner):
-    """How many weights this rank holds between steps, and how many the model has."""
-    parameters = list(learner._model.parameters())
+def weights_held(learner, base):
+    """How many weights this rank holds straight after loading, before DeepSpeed's engine sees them, and the total."""
+    from learner.model import load_model
+
+    parameters = list(load_model(base, learner._settings, learner._device).parameters())
     held = sum(getattr(p, "ds_tensor", p).numel() for p in parameters)
     return held, sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+
+
+def device_ordinal(learner):
+    return learner._engine._engine.local_rank
 
 
 def buffer_types(learner):

@@ -17,11 +17,11 @@ from configs.learner import LearnerConfig
 from configs.policy import PolicyConfig
 from learner.samples import Sample
 from rollout.policy import create_policy
-from tests.learner.ranks import Ranks, buffer_types, weights_held
+from tests.learner.ranks import Ranks, buffer_types, device_ordinal, weights_held
 
 POLICY = PolicyConfig(hidden_size=32, layers=2, heads=2, dtype="fp32")
 LORA = replace(POLICY, lora_rank=4)
-CONFIG = LearnerConfig(learning_rate=1e-3, kl_weight=0.3, entropy_weight=0.05, max_grad_norm=0.1)
+CONFIG = LearnerConfig(minibatches=1, learning_rate=1e-3, kl_weight=0.3, entropy_weight=0.05, max_grad_norm=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -133,8 +133,6 @@ def test_it_saves_resumes_and_publishes(groups, base, samples, tmp_path, policy,
     ranks = groups[group]
     config = replace(CONFIG, zero_stage=stage, activation_checkpointing=True, logprob_chunk_tokens=8)
     ranks.start(base, policy, config, tmp_path / "reference")
-    held, total = ranks.call(weights_held)
-    assert held == pytest.approx(total / 2 if group == "two" else total, rel=0.01)
     assert ranks.call("grpo_step", samples).metrics["kl"] == pytest.approx(0, abs=1e-7)
     ranks.call("save_checkpoint", tmp_path / "checkpoint")
     report = ranks.call("grpo_step", samples)
@@ -160,7 +158,7 @@ def test_it_saves_resumes_and_publishes(groups, base, samples, tmp_path, policy,
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize(("group", "stage"), [("two", 2), ("two", 3), on_gpu(2)])
 def test_a_loss_that_is_not_finite_skips_the_update(groups, base, samples, tmp_path, group, stage, dtype):
-    ranks, config = groups[group], LearnerConfig(zero_stage=stage, micro_batch_tokens=30)
+    ranks, config = groups[group], LearnerConfig(minibatches=1, zero_stage=stage, micro_batch_tokens=30)
     ranks.start(base, replace(POLICY, dtype=dtype), config, tmp_path / "reference")
     clean = ranks.call("grpo_step", samples)
     ranks.start(base, replace(POLICY, dtype=dtype), config, tmp_path / "reference")
@@ -189,6 +187,14 @@ def test_lora_learns_in_bf16_from_an_architecture_alone(groups, base, samples, t
     assert last < first - 0.01
 
 
+@pytest.mark.parametrize(("stage", "share"), [(2, 1.0), (3, 0.5)])
+def test_stage_3_shards_while_loading_and_each_rank_uses_its_first_device(groups, base, tmp_path, stage, share):
+    groups["two"].start(base, POLICY, LearnerConfig(zero_stage=stage), tmp_path / "reference")
+    held, total = groups["two"].call(weights_held, base)
+    assert held == pytest.approx(share * total, rel=0.01)
+    assert groups["two"].call(device_ordinal) == 0
+
+
 def test_a_rank_with_no_samples_keeps_in_step(groups, base, samples, tmp_path):
     norms = []
     for group, stage in [("one", 2), ("two", 3)]:
@@ -199,7 +205,7 @@ def test_a_rank_with_no_samples_keeps_in_step(groups, base, samples, tmp_path):
 
 def test_a_wrong_temperature_or_a_missing_mask_raises_the_alarm(groups, base, samples, tmp_path):
     ranks = groups["one"]
-    ranks.start(base, POLICY, LearnerConfig(learning_rate=1e-12), tmp_path / "reference")
+    ranks.start(base, POLICY, LearnerConfig(minibatches=1, learning_rate=1e-12), tmp_path / "reference")
     report = ranks.call("grpo_step", samples)
     assert report.metrics["logprob_gap"] < 1e-5 and not report.alarms
     for change in [{"temperature": 0.1}, {"allowed": None}]:

@@ -41,7 +41,9 @@ def sampler(policy):
 @pytest.fixture(scope="module")
 def learner(policy, tmp_path_factory):
     ranks = Ranks(1, tmp_path_factory.mktemp("ranks"), DEVICE)
-    config = LearnerConfig(supervised_learning_rate=1e-3 if policy.lora_rank else 1e-4, learning_rate=1e-12)
+    config = LearnerConfig(
+        minibatches=1, supervised_learning_rate=1e-3 if policy.lora_rank else 1e-4, learning_rate=1e-12
+    )
     ranks.start(MODEL, policy, config, tmp_path_factory.mktemp("run") / "reference")
     yield ranks
     ranks.close()
