@@ -2,6 +2,7 @@
 
 import importlib
 import socket
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -82,9 +83,12 @@ class LearnerActor(Worker):
 
     def load_checkpoint(self, directory: Path) -> None:
         try:
-            self._learner.load_checkpoint(directory)
+            # DeepSpeed reads the path as a glob pattern, and would find nothing under a run called `[a]`.
+            with tempfile.TemporaryDirectory() as folder:
+                (plain := Path(folder, directory.name)).symlink_to(directory)
+                self._learner.load_checkpoint(plain)
         except ValueError as error:
-            raise SetupError(str(error)) from error
+            raise SetupError(f"cannot resume from {directory}: {error}") from error
         self._end_turn()
 
     def close(self) -> None:

@@ -103,4 +103,4 @@ def describe(error: BaseException) -> str:
         return "its process or node died"
     if isinstance(error, TimeoutError) and cause is error:
         return "it did not answer within cluster.call_timeout_s"
-    return f"{type(cause).__name__}: {(str(cause).strip().splitlines() or [''])[0][:300]}"
+    return ": ".join([type(cause).__name__, *str(cause).strip().splitlines()[:1]])[:300]

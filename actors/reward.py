@@ -26,7 +26,7 @@ class CompileActor(Worker):
         # each thread, and any of ours may come to start a compiler.
         for thread in psutil.Process().threads():
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread.id, 10)
+                os.setpriority(os.PRIO_PROCESS, thread.id, 19)
 
     def start(self, config: Config, card: Card, workers: int) -> None:
         from reward.compiling import Compiler

@@ -19,6 +19,8 @@ COMMANDS = {
     "ui": "browse a run in MLflow",
     "doctor": "check this machine, or every node of a cluster",
     "judge": "give the verdict on a kernel file or a saved answer",
+    "tune": "find kernels for your shapes, without training",
+    "export": "package tuned kernels as a wheel, .cu files or flashinfer-bench solutions",
     "bench": "time hgemm beside the baselines",
     "record": "record timings on a GPU, for replay without one",
 }

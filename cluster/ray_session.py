@@ -55,6 +55,7 @@ def _embedded(gpus: int) -> Iterator[dict[str, str]]:
     os.environ.update(LOOPBACK_ONLY)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.setdefault("RAY_process_group_cleanup_enabled", "true")  # An actor's children die with it.
+    os.environ.setdefault("RAY_worker_niceness", "0")  # The actors are the job, and need not give way to all else.
     import ray
 
     home = os.environ.get("HOME") or str(Path.home())

@@ -34,9 +34,8 @@ class Remote:
             os.environ.pop(name, None)
         from ray.job_submission import JobSubmissionClient
 
-        logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-        logging.getLogger("ray").setLevel(logging.ERROR)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         with self._talking():
             self._client = JobSubmissionClient(self.address)
 
@@ -113,14 +112,12 @@ class Remote:
 
     def download(self, node: str, name: str, target: Path) -> None:
         """A file in a node's log folder. It is the only way that the dashboard serves files."""
-        from ray.util.state import get_log
-
-        with self._talking(), target.open("wb") as file:
-            for chunk in get_log(
-                address=self.address, node_id=node, filename=name, tail=-1, encoding=None, timeout=3600
-            ):
-                assert isinstance(chunk, bytes)
-                file.write(chunk)
+        query = {"node_id": node, "filename": name, "lines": -1, "timeout": 3600}
+        # `ray.util.state.get_log` asks the same, but insists on the GCS's address, which a laptop cannot reach.
+        with self._talking(), self._client._do_request("GET", "/api/v0/logs/file", params=query, stream=True) as reply:
+            reply.raise_for_status()
+            with target.open("wb") as file:
+                file.writelines(reply.iter_content(1 << 20))
 
     def _wait(self, job: str) -> int:
         with self._talking():
@@ -138,8 +135,8 @@ class Remote:
             yield
         except AuthenticationError:
             raise UsageError(
-                f"{redact(self.address)} wants its token: put what `ray get-auth-token` prints on the head node "
-                "into RAY_AUTH_TOKEN or ~/.ray/auth_token"
+                f"{redact(self.address)} needs the right token: set RAY_AUTH_TOKEN to what `ray get-auth-token` prints "
+                "on the head node, or RAY_AUTH_MODE=disabled if the cluster has none"
             ) from None
         except (OSError, RuntimeError, ValueError) as error:
             cause = redact(str(error)).partition("\n")[0][:200]

@@ -2,7 +2,8 @@
 tasks:
   shapes: [grid]
   max_volume: 34359738368 # 2^35
-  held_out: 64
+  held_out: 48
+  limit: 160
 warmup:
   steps: 100
   batch: 128
@@ -11,6 +12,10 @@ train:
   groups: 12
   group_size: 16
   staleness: 1 # The cores compile the next step's candidates while the card times this one's.
+learner:
+  learning_rate: 1e-3
+  entropy_weight: 0.03
+  anneal: true
 reward:
   source: live
 cluster:

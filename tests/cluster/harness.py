@@ -29,6 +29,8 @@ TINY = (
     "tasks.held_out=4",
     "evaluation.every=0",
 )
+BRISK_RAY = {"RAY_enable_worker_prestart": "false", "RAY_worker_niceness": "0"}
+"""For a test's own nodes. By default, their workers would starve on a machine that has other work."""
 
 
 def wait_for(condition, what, process=None):

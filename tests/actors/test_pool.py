@@ -1,0 +1,234 @@
+"""Pools and gangs on a real Ray, with workers that do as their jobs tell them."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from actors.gang import Gang, GangLostError
+from actors.load import next_size
+from actors.placement import Need, RoleError, Stage
+from actors.pool import JobLostError, Pool, Role
+from actors.worker import SetupError, Site, UnfitError, Worker
+from cluster.ray_session import connect
+from configs.cluster import ClusterConfig
+from tests.cluster.harness import PATIENCE_S, is_alive
+
+ONE_GPU = Need(0.001, 1)
+
+
+class Puppet(Worker):
+    def start(self, *_):
+        pass
+
+    def work(self, jobs):
+        return [job() for job in jobs]
+
+    def rank_work(self, doomed):
+        return os._exit(1) if os.getpid() == doomed else time.sleep(PATIENCE_S * bool(doomed))
+
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@pytest.fixture(scope="module")
+def environment():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        with connect(None, gpus=2) as variables:  # Pretend ones, as a resource that can run out.
+            yield variables
+
+
+class Bench:
+    def __init__(self, logs, environment):
+        self.site, self.notes, self.pools = Site(logs, environment), [], []
+
+    def stage(self, **settings):
+        return Stage(self.site, ClusterConfig(**settings), self.notes.append, self.notes.append)
+
+    def pool(self, size, *, need=ONE_GPU, start=lambda actor: actor.start.remote(), batch=1, **settings):
+        role = Role(
+            name="test",
+            kind=Puppet,
+            need=need,
+            start=start,
+            call=lambda actor, jobs: actor.work.remote(jobs),
+            joins=lambda jobs, job: len(jobs) < batch,
+        )
+        self.pools.append(pool := Pool(role, self.stage(**settings)))
+        pool.resize(size)
+        return pool
+
+    def run(self, scenario):
+        async def main():
+            try:
+                await asyncio.wait_for(scenario(), PATIENCE_S)
+            finally:
+                await asyncio.gather(*(pool.close() for pool in self.pools))
+
+        asyncio.run(main())
+
+
+@pytest.fixture
+def bench(tmp_path, environment):
+    return Bench(tmp_path, environment)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.02)
+
+
+def held_until(gate: Path):
+    def job():
+        while not gate.exists():
+            time.sleep(0.02)
+        return os.getpid()
+
+    return job
+
+
+def test_a_leaving_replica_drains_and_its_place_goes_to_one_that_waits(bench, tmp_path):
+    async def scenario():
+        full = bench.pool(2)
+        await full.ready()
+        await until(lambda: full.count("live") == 2)
+        jobs = [full.submit(held_until(tmp_path / "gate")) for _ in range(2)]
+        await until(lambda: full.census()["queued"] == 0)
+        other = bench.pool(1)
+        waiting = other.submit(os.getpid)
+        full.resize(1)
+        await asyncio.sleep(1)
+        assert (other.count("waiting"), waiting.done()) == (1, False)
+        (tmp_path / "gate").touch()
+        assert len({*await asyncio.gather(*jobs), await waiting}) == 3
+        assert (full.count("live"), full.restarts, bench.notes) == (1, 0, [])
+
+    bench.run(scenario)
+
+
+def test_a_dead_replica_keeps_its_place_and_takes_its_children_with_it(bench):
+    async def scenario():
+        pool = bench.pool(2)
+        await until(lambda: pool.count("live") == 2)
+        rival = bench.pool(1)
+        sleeper = [sys.executable, "-c", "import time; time.sleep(500)"]
+        victim, child = await pool.submit(lambda: (os.getpid(), subprocess.Popen(sleeper).pid))
+        psutil.Process(victim).kill()  # While it is idle.
+        await until(lambda: pool.restarts == 1 and pool.count("live") == 2 and not is_alive(child))
+        assert victim not in pool.census()["pids"]
+        assert rival.count("waiting") == 1
+
+    bench.run(scenario)
+
+
+def test_a_job_that_kills_its_actor_is_given_up_and_its_neighbours_are_not(bench):
+    async def scenario():
+        pool = bench.pool(1, batch=3, retries=2)
+        before, poison, after = (pool.submit(job) for job in (lambda: 1, lambda: os._exit(1), lambda: 3))
+        with pytest.raises(JobLostError, match=r"failed 3 times.*died"):
+            await poison
+        assert (await before, await after) == (1, 3)
+
+    bench.run(scenario)
+
+
+def test_a_hung_actor_counts_as_dead(bench, tmp_path):
+    def hang_once():
+        if not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(PATIENCE_S)
+        return "done"
+
+    async def scenario():
+        pool = bench.pool(1, call_timeout_s=6, retries=20)
+        assert await pool.submit(hang_once) == "done"
+        assert "did not answer" in bench.notes[0]
+
+    bench.run(scenario)
+
+
+def test_failed_work_goes_elsewhere_and_an_unfit_replica_stands_aside(bench):
+    async def scenario():
+        pool = bench.pool(2, retries=1)
+        await until(lambda: pool.count("live") == 2)
+        bad, good = pool.census()["pids"]
+        flaky = [pool.submit(lambda: OSError("not here") if os.getpid() == bad else good) for _ in range(8)]
+        assert await asyncio.gather(*flaky) == [good] * 8
+
+        def slow_card():
+            if os.getpid() == bad:
+                raise UnfitError("throttled")
+            return good
+
+        while not pool.count("aside"):
+            assert await asyncio.gather(*(pool.submit(slow_card) for _ in range(4))) == [good] * 4
+        assert (pool.census()["pids"], pool.restarts) == ([good], 0)
+        assert "set aside" in bench.notes[0]
+
+    bench.run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("need", "message"),
+    [
+        (Need(0.001, 3), "3 GPU.*no node has enough GPU"),
+        (Need(0.001, 1, {"accelerator_type:X": 1}), "accelerator_type:X"),
+    ],
+)
+def test_missing_resources_are_named(bench, need, message):
+    async def scenario():
+        with pytest.raises(RoleError, match=message):
+            await bench.pool(1, need=need, placement_timeout_s=0.5).supervise()
+
+    bench.run(scenario)
+
+
+def test_a_pool_that_cannot_start_fails_the_run(bench):
+    async def scenario():
+        pool = bench.pool(1, start=lambda actor: actor.work.remote([lambda: 1 / 0]), retries=1)
+        with pytest.raises(RoleError, match=r"cannot start.*ZeroDivisionError"):
+            await pool.supervise()
+
+    bench.run(scenario)
+
+
+def test_a_run_directory_that_a_node_cannot_see_is_named(bench, tmp_path):
+    async def scenario():
+        bench.site = Site(tmp_path / "elsewhere" / "logs", {})
+        with pytest.raises(SetupError, match=r"cannot write to .*elsewhere.*every node shares"):
+            await bench.pool(1).supervise()
+
+    bench.run(scenario)
+
+
+def test_one_dead_rank_ends_the_gang_although_the_other_hangs(bench):
+    async def scenario():
+        with pytest.raises(RoleError, match=r"3 x .*room for 2"):
+            await (too_large := Gang(Puppet, ONE_GPU, 3, bench.stage(placement_timeout_s=0.5))).place()
+        too_large.close()
+        gang = Gang(Puppet, ONE_GPU, 2, bench.stage())
+        await gang.place()
+        with pytest.raises(GangLostError, match="died"):
+            async with gang.assembled():
+                await gang.enter()
+                pids = gang.census()["pids"]
+                await gang.call("rank_work", pids[1])
+        await until(lambda: not any(map(is_alive, pids)))
+        gang.close()
+
+    bench.run(scenario)
+
+
+@pytest.mark.parametrize("work", [0.3, 0.9, 1.7, 2.6, 5.0, 20.0])
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_pool_that_follows_its_load_settles(work, size):
+    sizes = [size := next_size(size, min(1, work / size), 1, 8) for _ in range(12)]
+    assert sizes[-1] == sizes[-2] == sizes[-3]
+    assert min(8, work / 0.85) <= sizes[-1] <= work / 0.6 + 1
