@@ -12,13 +12,15 @@ class JudgeConfig:
     """The deadline for checking and timing one candidate. Large shapes get more, in step with cuBLASLt's time."""
     screen_calls: int = 3
     confirm_calls: int = 15
+    short_confirm_calls: int = 45
+    """For kernels under 20 us, whose times scatter most and cost least."""
     promising_speedup: float = 0.5
     """A candidate that screens slower than this, relative to cuBLASLt tuned, keeps its screening time."""
 
     def __post_init__(self) -> None:
-        for name in ("compile_timeout_s", "compile_memory_mb", "run_timeout_s", "screen_calls", "confirm_calls"):
-            if getattr(self, name) <= 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        for name, value in vars(self).items():
+            if value <= 0 and name != "promising_speedup":
+                raise ValueError(f"{name} must be positive, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)

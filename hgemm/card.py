@@ -69,7 +69,8 @@ def detect_card(device: int = 0) -> Card:
     handle = call(cuda.cuDeviceGet, device)
 
     def attribute(name: str) -> int:
-        return int(call(cuda.cuDeviceGetAttribute, cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cuda.cuDeviceGetAttribute, which, handle))
 
     return Card(
         name=call(cuda.cuDeviceGetName, 128, handle).split(b"\0")[0].decode(),

@@ -1,8 +1,19 @@
-"""Writes a file so that a reader sees all of it or none."""
+"""Reads text as editors save it, and writes files so that a reader sees all of one or none."""
 
+import codecs
 import os
 import uuid
 from pathlib import Path
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with any line ends. Raises `ValueError` if the file cannot be read."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def publish(path: Path, data: bytes) -> None:

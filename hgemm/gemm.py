@@ -43,6 +43,18 @@ class Gemm:
             raise ValueError(f"bad shape {shape!r}: write MxNxK, such as 4096x4096x1024")
         return cls(int(match[1]), int(match[2]), int(match[3]))
 
+    @classmethod
+    def from_key(cls, key: str) -> "Gemm":
+        shape, *options = key.split("/")
+        if len(options) != 3:
+            raise ValueError(f"bad product {key!r}: expected one like 64x64x64/fp16/tn/fp32")
+        sizes = cls.parse(shape)
+        return cls(sizes.m, sizes.n, sizes.k, *options)  # type: ignore[arg-type]
+
+    @property
+    def key(self) -> str:
+        return f"{self.shape}/{self.dtype}/{self.layout}/{self.accumulator}"
+
     @property
     def shape(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"

@@ -2,12 +2,15 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from hgemm.driver import call, cuda
+from hgemm.driver import CudaError, call, cuda
 from hgemm.gemm import ELEMENT_BYTES
-from hgemm.plan import Argument, ImpossibleLaunchError, Launch, Plan, Pointer, TensorMap
+from hgemm.plan import BUFFERS, Argument, ImpossibleLaunchError, Launch, Plan, Pointer, TensorMap
+
+Addresses = tuple[int, int, int, int]
+"""Of A, B, C and the workspace."""
 
 _TENSOR_MAP_BYTES = 128
 _PORTABLE_CLUSTER = 8
@@ -62,30 +65,55 @@ def _check_arguments(function: Any, launch: Launch) -> None:
             )
 
 
-class BoundCall:
-    """A plan with its addresses and stream filled in. Calling it enqueues the product."""
+@cache
+def _hot_calls() -> tuple[Any, Any]:
+    """The two driver functions on the path of every call. ctypes reaches them 2 us sooner than cuda-bindings does."""
+    library = ctypes.CDLL("libcuda.so.1")
+    return library.cuLaunchKernelEx, library.cuTensorMapReplaceAddress
 
-    def __init__(self, plan: Plan, functions: list[Any], addresses: Mapping[str, int], stream: int = 0) -> None:
-        self._stream = cuda.CUstream(stream)
-        self._clear = (addresses["WORKSPACE"], 0, plan.zeroed_bytes, self._stream) if plan.zeroed_bytes else None
+
+class BoundCall:
+    """A plan with its addresses and stream filled in. Calling it enqueues the product. Each thread needs its own."""
+
+    def __init__(self, plan: Plan, functions: list[Any], addresses: Addresses, stream: int = 0) -> None:
+        self._addresses, self._stream, self._zeroed_bytes = addresses, stream, plan.zeroed_bytes
+        self._launch, self._replace_address = _hot_calls()
         self._values: list[Any] = []  # The driver reads these through raw pointers.
+        # (buffer's index, offset, the address as an argument, the tensor map that holds it if any)
+        self._places: list[tuple[int, int, ctypes.c_void_p, ctypes.c_void_p | None]] = []
+        self._configs = [self._config(launch) for launch in plan.launches]
         self._launches = [
-            (self._config(launch), function, self._pack(launch.arguments, addresses))
-            for launch, function in zip(plan.launches, functions, strict=True)
+            (ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(function)), self._pack(launch.arguments), None)
+            for config, launch, function in zip(self._configs, plan.launches, functions, strict=True)
         ]
 
     def __call__(self) -> None:
-        if self._clear:
-            call(cuda.cuMemsetD8Async, *self._clear)
-        for config, function, arguments in self._launches:
-            call(cuda.cuLaunchKernelEx, config, function, arguments, 0)
+        if self._zeroed_bytes:
+            call(cuda.cuMemsetD8Async, self._addresses[-1], 0, self._zeroed_bytes, self._stream)
+        for arguments in self._launches:
+            if status := self._launch(*arguments):
+                raise CudaError(f"cuLaunchKernelEx: {cuda.CUresult(status).name}")
+
+    def rebind(self, addresses: Addresses, stream: int) -> None:
+        """Safe while earlier calls are in flight, as the driver copies arguments when it launches."""
+        if addresses != self._addresses:
+            for buffer, offset, address, tensor_map in self._places:
+                if addresses[buffer] != self._addresses[buffer]:
+                    address.value = addresses[buffer] + offset
+                    if tensor_map and (status := self._replace_address(tensor_map, address)):
+                        raise CudaError(f"cuTensorMapReplaceAddress: {cuda.CUresult(status).name}")
+            self._addresses = addresses
+        if stream != self._stream:
+            self._stream = stream
+            for config in self._configs:
+                config.hStream = cuda.CUstream(stream)
 
     def _config(self, launch: Launch) -> Any:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.shared_bytes
-        config.hStream = self._stream
+        config.hStream = cuda.CUstream(self._stream)
         if launch.cluster != (1, 1, 1):
             attribute = cuda.CUlaunchAttribute()
             attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -94,21 +122,27 @@ class BoundCall:
             config.attrs, config.numAttrs = [attribute], 1
         return config
 
-    def _pack(self, arguments: tuple[Argument, ...], addresses: Mapping[str, int]) -> int:
-        """The address of an array of pointers to the arguments. Little-endian, 8 bytes serve `int` and `long` alike."""
-        pointers = (ctypes.c_void_p * max(1, len(arguments)))()
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, TensorMap):
-                value = _encode(argument, addresses[argument.start.buffer] + argument.start.offset)
-                pointers[index] = value.getPtr()
-            else:
-                value = ctypes.c_int64(
-                    addresses[argument.buffer] + argument.offset if isinstance(argument, Pointer) else argument
-                )
-                pointers[index] = ctypes.addressof(value)
-            self._values.append(value)
-        self._values.append(pointers)
-        return ctypes.addressof(pointers)
+    def _pack(self, arguments: tuple[Argument, ...]) -> Any:
+        """An array of pointers to the arguments. Little-endian, 8 bytes serve an `int` and a `long` alike."""
+        return (ctypes.c_void_p * len(arguments))(*map(self._store, arguments))
+
+    def _store(self, argument: Argument) -> int:
+        if isinstance(argument, int):
+            self._values.append(ctypes.c_int64(argument))
+            return ctypes.addressof(self._values[-1])
+        start = argument.start if isinstance(argument, TensorMap) else argument
+        buffer = BUFFERS.index(start.buffer)
+        address = ctypes.c_void_p(self._addresses[buffer] + start.offset)
+        if isinstance(argument, Pointer):
+            self._places.append((buffer, start.offset, address, None))
+            return ctypes.addressof(address)
+        # The driver wants a tensor map aligned, which the bindings' own object is not.
+        self._values.append(ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES))
+        tensor_map = -(-ctypes.addressof(self._values[-1]) // _TENSOR_MAP_BYTES) * _TENSOR_MAP_BYTES
+        encoded = _encode(argument, self._addresses[buffer] + start.offset)
+        ctypes.memmove(tensor_map, encoded.getPtr(), _TENSOR_MAP_BYTES)
+        self._places.append((buffer, start.offset, address, ctypes.c_void_p(tensor_map)))
+        return tensor_map
 
 
 def _encode(tensor: TensorMap, address: int) -> Any:
@@ -124,7 +158,7 @@ def _encode(tensor: TensorMap, address: int) -> Any:
         [cuda.cuuint32_t(box_columns), cuda.cuuint32_t(box_rows)],
         [cuda.cuuint32_t(1), cuda.cuuint32_t(1)],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

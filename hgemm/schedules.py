@@ -12,7 +12,7 @@ from hgemm.families.hopper import Hopper
 from hgemm.families.portable import Portable
 from hgemm.gemm import Gemm
 
-__all__ = ["FAMILIES", "Schedule", "draw_schedule", "legal_schedules", "parse_schedule"]
+__all__ = ["FAMILIES", "Schedule", "draw_schedule", "legal_schedules", "neighbours", "parse_schedule"]
 
 FAMILIES: dict[str, type[Schedule]] = {"hopper": Hopper, "portable": Portable, "direct": Direct}
 
@@ -50,6 +50,19 @@ def _buildable(name: str, card: Card) -> tuple[Schedule, ...]:
 def legal_schedules(gemm: Gemm, card: Card) -> list[Schedule]:
     """Every schedule that can compute `gemm` on `card`, in a fixed order."""
     return [schedule for name in FAMILIES for schedule in _buildable(name, card) if schedule.why_unfit(gemm) is None]
+
+
+def neighbours(schedule: Schedule, gemm: Gemm, card: Card) -> list[Schedule]:
+    """The legal schedules that differ by one step in one parameter, taking fewer stages where that needs the room."""
+    found = []
+    for name, choices in schedule.CHOICES.items():
+        place = choices.index(getattr(schedule, name))
+        for value in choices[max(0, place - 1) : place + 2]:
+            values = schedule.parameters | {name: value}
+            fewer = [{"stages": count} for count in schedule.CHOICES.get("stages", ()) if count < values["stages"]]
+            tries = (type(schedule)(**values | change) for change in ({}, *reversed(fewer)))
+            found.append(next((each for each in tries if each.why_illegal(gemm, card) is None), schedule))
+    return [each for each in dict.fromkeys(found) if each != schedule]
 
 
 def draw_schedule(gemm: Gemm, card: Card, rng: random.Random) -> Schedule:

@@ -1,6 +1,5 @@
 """Reads lists of shapes: the built-in suites, `MxNxK` values, and files as people save them."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -8,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hgemm.files import read_text
 from hgemm.gemm import Gemm
 
 GRID_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
@@ -32,20 +32,13 @@ def _read_spec(spec: str) -> list[Gemm]:
     if values and all(_LOOKS_LIKE_SHAPE.fullmatch(value) for value in values):
         return [Gemm.parse(value) for value in values]
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(
-            f"cannot read shapes from {spec!r} ({error.strerror}): give grid, llm, MxNxK or a file"
-        ) from None
+        text = read_text(path)
+    except ValueError as error:
+        raise ValueError(f"{error}. Give grid, llm, MxNxK values or a file of shapes") from None
     try:
-        return parse_shapes(_decode(data))
+        return parse_shapes(text)
     except ValueError as error:
         raise ValueError(f"{spec}: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
 def parse_shapes(text: str) -> list[Gemm]:

@@ -27,7 +27,9 @@ def input_scale(distribution: Distribution, gemm: Gemm) -> float:
     if distribution == "binary":
         exact_below = 2048 if gemm.dtype == "fp16" else 256
         return min(0.5, math.sqrt(exact_below / 2 / gemm.k))
-    return {"normal": 1.0, "positive": min(1.0, 128 / math.sqrt(gemm.k)), "wide": 24 / math.pow(gemm.k, 0.25)}[distribution]
+    return {"normal": 1.0, "positive": min(1.0, 128 / math.sqrt(gemm.k)), "wide": 24 / math.pow(gemm.k, 0.25)}[
+        distribution
+    ]
 
 
 @dataclass(frozen=True)

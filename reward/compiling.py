@@ -20,7 +20,7 @@ MAX_CUBIN_BYTES = 8 << 20
 MAX_GLOBAL_BYTES = 64 << 10  # Room for constants, of which CuTe has 8 KiB. The GPU worker checks that none changes.
 
 _START_TIMEOUT_S = 120
-_REMEMBERED_COMPILES = 1024
+_REMEMBERED_COMPILES = 4096
 _COMPILES_PER_CHILD = 500  # NVRTC leaks a little each time, which must not count against a later candidate's limit.
 
 

@@ -1,20 +1,23 @@
 """The whole judge on one machine, with no Ray: a reward function for any trainer."""
 
 import os
-from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from configs.reward import JudgeConfig, ScoreConfig
 from hgemm.card import Card
 from hgemm.gemm import Gemm
-from reward.compiling import Compiler
+from hgemm.schedules import Schedule
+from reward.compiling import Build, Compiler
 from reward.measuring import Meter
 from reward.records import Candidate, Verdict
 from reward.scoring import score
 from reward.tasks import HgemmTask, Task
 
 _REMEMBERED_VERDICTS = 100_000
+_BATCHES_AHEAD = 32
 
 
 def usable_cores() -> int:
@@ -66,6 +69,20 @@ class LiveJudge:
             if len(self._verdicts) > _REMEMBERED_VERDICTS:
                 self._verdicts.popitem(last=False)
         return [found[key] for key in keys]
+
+    def screen(self, batches: Sequence[tuple[Task, Sequence[Schedule]]]) -> Iterator[dict[Schedule, float]]:
+        """Rough times of each task's schedules. This checks nothing, so it takes the families' schedules only."""
+
+        def submit(task: Task, schedules: Sequence[Schedule]) -> dict[Schedule, Future[Build | Verdict]]:
+            return {each: self.compiler.submit(task, Candidate(each.render(task.gemm))) for each in schedules}
+
+        with ThreadPoolExecutor(1) as planner:
+            pending = deque(planner.submit(submit, *batch) for batch in batches[:_BATCHES_AHEAD])
+            for index, (task, _) in enumerate(batches):
+                pending.extend(planner.submit(submit, *batch) for batch in batches[index + _BATCHES_AHEAD :][:1])
+                outcomes = {each: future.result() for each, future in pending.popleft().result().items()}
+                builds = {each: build for each, build in outcomes.items() if isinstance(build, Build)}
+                yield dict(zip(builds, self.meter.screen(task, list(builds.values())), strict=True))
 
     def rewards(self, shape: str | Gemm, sources: Sequence[str], config: ScoreConfig | None = None) -> list[float]:
         """The reward of each CUDA file for one product, such as `"4096x4096x1024"`."""

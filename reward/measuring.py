@@ -74,6 +74,12 @@ class Meter:
                 verdict = self._measure(task, build, threshold)
             return replace(verdict, card=self.card.name, noisy=self._noisy)
 
+    def screen(self, task: Task, builds: list[Build]) -> list[float]:
+        """Rough times, with no checks, for choosing which of many trusted builds to measure."""
+        with self._lock:
+            self._check_card()
+            return list(self._ready_worker().call("screen", task.gemm, builds, timeout_s=_SETUP_TIMEOUT_S))
+
     def _measure(self, task: Task, build: Build, threshold: float) -> Verdict:
         self._check_card()
         verdict = self._examine(task, build, threshold)

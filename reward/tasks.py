@@ -17,8 +17,7 @@ class HgemmTask:
     @property
     def key(self) -> str:
         """Names the task in archives and tables."""
-        gemm = self.gemm
-        return f"hgemm/{gemm.shape}/{gemm.dtype}/{gemm.layout}/{gemm.accumulator}"
+        return f"hgemm/{self.gemm.key}"
 
     @property
     def statement(self) -> str:
@@ -36,8 +35,7 @@ Task: TypeAlias = HgemmTask
 
 def task_from_key(key: str) -> Task:
     """The inverse of `Task.key`."""
-    kind, *parts = key.split("/")
-    if kind != "hgemm" or len(parts) != 4:
+    kind, _, rest = key.partition("/")
+    if kind != "hgemm":
         raise ValueError(f"bad task key {key!r}: expected one like hgemm/64x64x64/fp16/tn/fp32")
-    sizes = Gemm.parse(parts[0])
-    return HgemmTask(Gemm(sizes.m, sizes.n, sizes.k, *parts[1:]))  # type: ignore[arg-type]
+    return HgemmTask(Gemm.from_key(rest))

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from hgemm.card import Card
 from hgemm.gemm import Gemm
 
 MAX_GRID_YZ = 65535
+MAX_WORKSPACE_BYTES = 256 << 20
 POINTER_PARAMETERS = "const hgemm::Bits* a, const hgemm::Bits* b, hgemm::Bits* c, int m, int n, int k"
 
 
@@ -19,6 +20,24 @@ def cdiv(a: int, b: int) -> int:
 def rows_aligned(gemm: Gemm) -> bool:
     """Whether every row of A, B and C starts on a 16-byte boundary."""
     return gemm.k % 8 == 0 and gemm.n % 8 == 0
+
+
+class Work(NamedTuple):
+    """A launch in the terms of a cost model. The costs are those of one block on one tile."""
+
+    tiles: int
+    cluster: int
+    resident: int
+    """Blocks that fit on an SM together."""
+    tensor_clocks: float
+    loaded_bytes: float
+    bytes_per_clock: float
+    """The rate at which its way of loading can feed an SM."""
+    round_trips: float
+    """Memory latencies that the block waits out one after another."""
+    start_us: float
+    finish_us: float
+    """What follows the main loop and is hidden by nothing."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,10 @@ class Schedule(ABC):
     @abstractmethod
     def why_unfit(self, gemm: Gemm) -> str | None:
         """The reasons that depend on the product."""
+
+    @abstractmethod
+    def work(self, gemm: Gemm, card: Card) -> Work:
+        """What the launch asks of the card, for `hgemm.estimate`."""
 
     @abstractmethod
     def render(self, gemm: Gemm) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hgemm.card import Card
-from hgemm.families.base import MAX_GRID_YZ, POINTER_PARAMETERS, Schedule, cdiv, rows_aligned
+from hgemm.families.base import MAX_GRID_YZ, POINTER_PARAMETERS, Schedule, Work, cdiv, rows_aligned
 from hgemm.gemm import Gemm
 
 _MAX_STATIC_SHARED_BYTES = 47 << 10
@@ -38,11 +38,15 @@ class Direct(Schedule):
     def _threads(self) -> int:
         return 32 * self.wide * self.deep
 
+    @property
+    def _registers(self) -> int:
+        """Accumulators, operands, row pointers and the rest."""
+        return (self.m * self.n + (self.m + self.n) * self.k // 2) // 32 + (self.m + self.n) // 4 + 24
+
     def why_unbuildable(self, card: Card) -> str | None:
         if card.capability < (90 if self.split > 1 else 80):
             return f"the direct family needs compute capability 8.0, or 9.0 to split, which {card.name} lacks"
-        registers = (self.m * self.n + (self.m + self.n) * self.k // 2) // 32 + (self.m + self.n) // 4 + 24
-        if self._threads > 512 or registers > min(255, 65536 // self._threads):
+        if self._threads > 512 or self._registers > min(255, 65536 // self._threads):
             return f"a {self.m}x{self.n}x{self.k} tile does not fit in the registers of {self._threads} threads"
         if self.split > 1 and self.deep < 4:
             return "split > 1 needs deep >= 4"
@@ -57,6 +61,24 @@ class Direct(Schedule):
         if cdiv(gemm.m, self.m) > MAX_GRID_YZ:
             return f"M={gemm.m} needs too many tiles of {self.m} rows"
         return None
+
+    def work(self, gemm: Gemm, card: Card) -> Work:
+        runs, columns = cdiv(gemm.k, self.k * self.deep * self.split), self.n * self.wide
+        return Work(
+            tiles=cdiv(gemm.m, self.m) * cdiv(gemm.n, columns) * self.split,
+            cluster=self.split,
+            resident=max(1, min(16, 65536 // (self._threads * self._registers))),
+            # Issuing a load costs more than multiplying what it brings, also where it lies past the end of K.
+            tensor_clocks=runs
+            * self.k
+            * max(4, self.wide * self.deep)
+            * (self.m * self.n / 1300 + (self.m + self.n) / 64),
+            loaded_bytes=2 * cdiv(gemm.k, self.split) * (min(self.m, gemm.m) + min(columns, gemm.n)),
+            bytes_per_clock=50,
+            round_trips=runs,
+            start_us=1.3,
+            finish_us=self.m * columns * self.deep / 60e3 + 0.05 * (self.deep > 1),
+        )
 
     def render(self, gemm: Gemm) -> str:
         launch = (

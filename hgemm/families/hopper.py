@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hgemm.card import H100, Card
-from hgemm.families.base import MAX_GRID_YZ, Schedule, cdiv, rows_aligned
+from hgemm.families.base import MAX_GRID_YZ, MAX_WORKSPACE_BYTES, Schedule, Work, cdiv, rows_aligned
 from hgemm.gemm import Gemm
 
 _BARRIER_BYTES = 256
+_FLAG_BYTES = 128
 _MAX_CLUSTER = 8
 
 
@@ -20,7 +21,8 @@ class Hopper(Schedule):
         "n": (8, 16, 32, 64, 96, 128, 160, 192, 256),
         "k": (64, 128),
         "swap": (0, 1),
-        "split": (1, 2, 3, 4, 6, 8),
+        "split": (1, 2, 3, 4, 6, 8, 16),
+        "spread": (0, 1),
         "cm": (1, 2),
         "cn": (1, 2),
         "group": (0, 1, 4, 8, 16),
@@ -33,7 +35,9 @@ class Hopper(Schedule):
     swap: int
     """Compute the transpose of C, so that the tile's narrow side `n` runs along a small M."""
     split: int
-    """Blocks of a cluster that share a tile's K range, and add up through distributed shared memory."""
+    """Blocks that share a tile's K range."""
+    spread: int
+    """They add up through the workspace, not as a cluster. That is slower, but can use every SM."""
     cm: int
     cn: int
     """Neighbouring tiles along m and n that form a cluster, and load what they have in common once."""
@@ -87,17 +91,31 @@ class Hopper(Schedule):
         return max(1, min(self.m * self.n * 2, room) // self._slot_bytes)
 
     @property
+    def _cluster_depth(self) -> int:
+        return 1 if self.spread else self.split
+
+    @property
+    def _inbox_bytes(self) -> int:
+        return cdiv(self.m * self.n // 128, self.split) * self.split * 512
+
+    @property
     def _shared_bytes(self) -> int:
-        inbox = cdiv(self.m * self.n // 128, self.split) * self.split * 512 if self.split > 1 else 0
+        inbox = self._inbox_bytes if self._cluster_depth > 1 else 0
         return self._pipeline_bytes + self._slots * self._slot_bytes + inbox + _BARRIER_BYTES
+
+    def _blocks(self, gemm: Gemm) -> int:
+        rows, columns = (gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)
+        return cdiv(rows, self.m * self.cm) * cdiv(columns, self.n * self.cn) * self.cm * self.cn * self.split
 
     def why_unbuildable(self, card: Card) -> str | None:
         if card.capability != 90:
             return f"the hopper family needs compute capability 9.0, which {card.name} lacks"
-        if self._accumulators > self._register_budget:
+        if self._accumulators > self._register_budget or (self.m, self.n) == (192, 256):
             return f"a {self.m}x{self.n} tile does not fit in registers"
-        if self.split * self.cm * self.cn > _MAX_CLUSTER:
+        if self._cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
             return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
+        if self.spread and (self.split < 3 or self.cm * self.cn > 2):
+            return "spread=1 needs split >= 3 and cm * cn <= 2"
         if self.group and (self.split > 1 or self.cm * self.cn > 2):
             return "persistent blocks (group > 0) need split=1 and cm * cn <= 2"
         if self.swap and (self.n > 64 or self.m > 128 or self.group > 1):
@@ -117,9 +135,28 @@ class Hopper(Schedule):
             return "with B stored as [K,N], n must be a multiple of 64"
         if cdiv(gemm.k, self.k) < self.split:
             return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
+        if self.spread and self._blocks(gemm) * self._inbox_bytes > MAX_WORKSPACE_BYTES:
+            return f"spreading the split needs over {MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
         if not self.group and cdiv(gemm.n if self.swap else gemm.m, self.m) >= MAX_GRID_YZ:
             return "too many tiles for one block each: use group > 0"
         return None
+
+    def work(self, gemm: Gemm, card: Card) -> Work:
+        rows, columns = (gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)
+        steps = cdiv(cdiv(gemm.k, self.k), self.split)
+        alone = self.group or self._trades_registers
+        return Work(
+            tiles=self._blocks(gemm),
+            cluster=self.cm * self.cn * self._cluster_depth,
+            resident=1 if alone else max(1, min(card.shared_bytes // self._shared_bytes, 4 // self._consumers)),
+            # A narrow WGMMA waits for shared memory, not for arithmetic.
+            tensor_clocks=steps * self.k / 16 * self.m / 64 * max(self.n / 2, 20 + self.n / 3.5),
+            loaded_bytes=2 * steps * self.k * (min(self.m, rows) + min(self.n, columns)),
+            bytes_per_clock=130 * (self.m + self.n) / (self.m / self.cn + self.n / self.cm),
+            round_trips=(0 if self.group else 0.5) + steps / (self.stages - 0.9 if steps > self.stages else steps),
+            start_us=2.2,
+            finish_us=0.05 if self._deferred else self.spread + self.m * self.n / (10e3 if self.split > 1 else 30e3),
+        )
 
     def render(self, gemm: Gemm) -> str:
         left, right, rows, columns = ("B", "A", "N", "M") if self.swap else ("A", "B", "M", "N")
@@ -132,14 +169,18 @@ class Hopper(Schedule):
             waves = f"cdiv({across} * {down}, SMS / {self.cm * self.cn})"
             grid = f"{self.cn} * cdiv({across} * {down}, {waves}), {self.cm}, 1"
         else:
-            grid = f"{self.cn} * {across}, {self.cm} * {down}, {self.split}"
+            grid = (
+                f"{self.cn * self.split // self._cluster_depth} * {across}, {self.cm} * {down}, {self._cluster_depth}"
+            )
         threads = 128 * self._consumers + (128 if self._trades_registers else 32)
         output = f"tma(C, 16, {self._store_width})" if self._store_width else "C"
         launch = (
-            f"launch: gemm grid=({grid}) block=({threads}, 1, 1) cluster=({self.cn}, {self.cm}, {self.split}) "
+            f"launch: gemm grid=({grid}) block=({threads}, 1, 1) cluster=({self.cn}, {self.cm}, {self._cluster_depth}) "
             f"smem={self._shared_bytes} args=(tma({left}, {left_box}, 64), tma({right}, {right_box}, 64), {output}, "
-            f"{rows}, {columns}, K, {self.group})"
+            f"{rows}, {columns}, K, {self.group}, WORKSPACE)"
         )
+        block_bytes = _FLAG_BYTES + self._inbox_bytes
+        workspace = f"workspace: {self.cm * self.cn * self.split * block_bytes} * {across} * {down}"
         constants = {name: value for name, value in self.parameters.items() if name != "group"} | {
             "persistent": self.group > 0,
             "consumers": self._consumers,
@@ -154,7 +195,8 @@ class Hopper(Schedule):
         entry = (
             f"__launch_bounds__({threads}, 1)\n"
             f"gemm({tensor_map} left, {tensor_map} right,\n"
-            f"     {tensor_map if self._store_width else 'hgemm::Bits*'} c, int m, int n, int k, int group) {{\n"
-            "  Kernel::run(left, right, c, m, n, k, group);\n}"
+            f"     {tensor_map if self._store_width else 'hgemm::Bits*'} c, int m, int n, int k, int group,\n"
+            f"     unsigned char* workspace) {{\n"
+            "  Kernel::run(left, right, c, m, n, k, group, workspace);\n}"
         )
-        return self._file(gemm, [launch], constants, [entry])
+        return self._file(gemm, [launch, workspace] if self.spread else [launch], constants, [entry])

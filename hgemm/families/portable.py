@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hgemm.card import Card
-from hgemm.families.base import POINTER_PARAMETERS, Schedule, cdiv, rows_aligned
+from hgemm.families.base import MAX_WORKSPACE_BYTES, POINTER_PARAMETERS, Schedule, Work, cdiv, rows_aligned
 from hgemm.gemm import Gemm
-
-_MAX_WORKSPACE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -64,9 +62,24 @@ class Portable(Schedule):
     def why_unfit(self, gemm: Gemm) -> str | None:
         if cdiv(gemm.k, self.k) < self.split:
             return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
-        if self.split > 1 and 4 * self.split * gemm.m * gemm.n > _MAX_WORKSPACE_BYTES:
-            return f"splitting {self.split} ways needs over {_MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
+        if self.split > 1 and 4 * self.split * gemm.m * gemm.n > MAX_WORKSPACE_BYTES:
+            return f"splitting {self.split} ways needs over {MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
         return None
+
+    def work(self, gemm: Gemm, card: Card) -> Work:
+        steps = cdiv(cdiv(gemm.k, self.k), self.split)
+        registers = 32 * self.warps * 64 + 3 * self.m * self.n // 2
+        return Work(
+            tiles=cdiv(gemm.m, self.m) * cdiv(gemm.n, self.n) * self.split,
+            cluster=1,
+            resident=max(1, min(card.shared_bytes // self._shared_bytes, 65536 // registers)),
+            tensor_clocks=steps * self.k * (self.m * self.n / 1300 + (self.m + self.n) / 40),
+            loaded_bytes=2 * steps * self.k * (min(self.m, gemm.m) + min(self.n, gemm.n)),
+            bytes_per_clock=46,
+            round_trips=max(1, steps / (self.stages - 1)),
+            start_us=1.7,
+            finish_us=self.m * self.n / 15e3 if self.split == 1 else 2 + self.m * self.n / 4e3,
+        )
 
     def render(self, gemm: Gemm) -> str:
         threads = 32 * self.warps

@@ -22,6 +22,7 @@ from reward.roofline import impossible_below_us, roofline_us
 SURPRISING_SPEEDUP = 3.0
 SURPRISING_GAIN = 2.0
 AGREEMENT = 1.1
+SHORT_US = 20.0
 
 
 class WrongResultError(Exception):
@@ -113,10 +114,12 @@ class Examiner:
 
     def _confirm(self, trial: Trial, gemm: Gemm) -> tuple[float, float]:
         rivals = [trial.fixture.baseline.call(*self._harness.abc)]
-        device_us, baseline_us = trial.race(rivals, self._config.confirm_calls)
+        short = trial.fixture.baseline.device_us < SHORT_US
+        repeats = self._config.short_confirm_calls if short else self._config.confirm_calls
+        device_us, baseline_us = trial.race(rivals, repeats)
         best = self._best_speedups.get(gemm, 0.0)
         if baseline_us / device_us > min(SURPRISING_SPEEDUP, SURPRISING_GAIN * best or math.inf):
-            again_us, again_baseline_us = trial.race(rivals, self._config.confirm_calls)
+            again_us, again_baseline_us = trial.race(rivals, repeats)
             if baseline_us / device_us > AGREEMENT * again_baseline_us / again_us:
                 device_us, baseline_us = again_us, again_baseline_us
         self._best_speedups[gemm] = max(best, baseline_us / device_us)

@@ -1,11 +1,10 @@
 """What is worked out once for a product and kept: private inputs, tolerances, and cuBLASLt's fastest algorithm."""
 
 import math
-import statistics
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar, get_args
+from typing import get_args
 
 import cupy
 
@@ -13,17 +12,14 @@ from hgemm.gemm import Gemm, Layout
 from reward.checks import Distribution, Tolerance, find_fault
 from reward.gpu.baselines import LtProduct
 from reward.gpu.harness import Harness, Inputs
+from reward.gpu.screener import tournament
 from reward.records import JudgeError
-
-Key = TypeVar("Key")
 
 UNCHECKED = Tolerance(math.inf, math.inf)
 
 _SETS: tuple[Distribution, ...] = ("binary", "positive", "wide", "normal", "normal")
 _MEMORY_SHARE = 0.25
 _KEPT_BASELINES = 4096
-# cuBLASLt's algorithms race in rounds: (calls each, how many go on).
-_ROUNDS = ((1, 12), (3, 3), (11, 1))
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class Fixtures:
         if gemm not in self._baselines:
             if len(self._baselines) >= _KEPT_BASELINES:
                 self._forget_baseline(next(iter(self._baselines)))
-            self._baselines[gemm] = self._tune(self._sets[gemm][-1])
+            self._baselines[gemm] = tune_baseline(self._harness, gemm)
         return Fixture(self._sets[gemm], self._baselines[gemm])
 
     def clear(self) -> None:
@@ -109,30 +105,18 @@ class Fixtures:
             inputs.tolerance = Tolerance() if exact else Tolerance.around(outcome.audit, inputs.distribution, gemm)
         return sets
 
-    def _tune(self, inputs: Inputs) -> Baseline:
-        """B's bytes are read in both layouts. Normal values are normal either way, and only the time matters."""
-        libraries = self._harness.libraries
-        products = {layout: LtProduct(libraries, replace(inputs.gemm, layout=layout)) for layout in get_args(Layout)}
-        calls = {
-            (layout, algorithm): product.call(algorithm, *self._abc)
-            for layout, product in products.items()
-            for algorithm in product.algorithms
-        }
-        if not calls:
-            raise JudgeError(f"cuBLASLt offers no algorithm for {inputs.gemm.shape}")
-        self._harness.run([(next(iter(calls.values())), replace(inputs, tolerance=UNCHECKED))])  # Stages the inputs.
-        for repeats, survivors in _ROUNDS:
-            times_us = race(self._harness, calls, inputs, repeats)
-            calls = {key: calls[key] for key in sorted(calls, key=times_us.__getitem__)[:survivors]}
-        (best,) = calls
-        return Baseline(products, *best, times_us[best])
 
-
-def race(harness: Harness, calls: Mapping[Key, Callable[[], None]], inputs: Inputs, repeats: int) -> dict[Key, float]:
-    """Median device times of trusted calls, interleaved, on whatever was last staged."""
-    order = harness.shuffled(list(calls), repeats)
-    outcomes = harness.run([(calls[key], inputs) for key in order], audited=False)
-    return {
-        key: statistics.median(outcome.device_us for who, outcome in zip(order, outcomes, strict=True) if who == key)
-        for key in calls
+def tune_baseline(harness: Harness, gemm: Gemm) -> Baseline:
+    """B's bytes are read in both layouts. Normal values are normal either way, and only the time matters."""
+    products = {layout: LtProduct(harness.libraries, replace(gemm, layout=layout)) for layout in get_args(Layout)}
+    calls = {
+        (layout, algorithm): product.call(algorithm, *harness.abc)
+        for layout, product in products.items()
+        for algorithm in product.algorithms
     }
+    if not calls:
+        raise JudgeError(f"cuBLASLt offers no algorithm for {gemm.shape}")
+    harness.fill(gemm, "normal", *harness.abc[:2])
+    times_us = tournament(harness, calls)
+    best = min(times_us, key=times_us.__getitem__)
+    return Baseline(products, *best, times_us[best])

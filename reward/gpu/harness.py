@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -66,9 +67,9 @@ class Harness:
         names = ("draw", "widen", "narrow", "stage", "unpin", "flush", "audit")
         self._kernels = {name: self._module.get_function(f"gemmsmith_{name}") for name in names}
         self._islands = {name: Island(device) for name in BUFFERS}
-        self.addresses = {name: island.address for name, island in self._islands.items()}
-        self.abc = self.addresses["A"], self.addresses["B"], self.addresses["C"]
-        self.random = random.SystemRandom()
+        a, b, c, workspace = (island.address for island in self._islands.values())
+        self.abc, self.addresses = (a, b, c), (a, b, c, workspace)
+        self.random = random.Random()  # Seeded by the system, and out of any kernel's reach.
         self.libraries = Libraries()
         self._clock = device_clock()
 
@@ -80,42 +81,61 @@ class Harness:
 
     def draw(self, gemm: Gemm, distribution: Distribution) -> Inputs:
         a, b = (cupy.empty(gemm.dims[name], np.uint16) for name in "AB")
-        for matrix, k_stride, tilt in ((a, 1, 1), (b, 1 if gemm.layout == "tn" else gemm.n, -1)):
+        self.fill(gemm, distribution, a.data.ptr, b.data.ptr)
+        return Inputs(gemm, distribution, a, b, self._product(gemm, a, b))
+
+    def fill(self, gemm: Gemm, distribution: Distribution, a: int, b: int) -> None:
+        for address, rows, k_stride, tilt in ((a, gemm.m, 1, 1), (b, gemm.n, 1 if gemm.layout == "tn" else gemm.n, -1)):
             self._launch(
                 "draw",
-                *(matrix, np.uint64(matrix.size), np.uint64(k_stride), np.uint64(gemm.k)),
+                *map(np.uint64, (address, rows * gemm.k, k_stride, gemm.k)),
                 *(np.int32(get_args(Distribution).index(distribution)), np.float32(input_scale(distribution, gemm))),
                 *(np.int32(tilt), np.uint64(self.random.getrandbits(64)), np.int32(gemm.dtype == "bf16")),
             )
-        return Inputs(gemm, distribution, a, b, self._product(gemm, a, b))
 
-    def run(self, calls: Sequence[tuple[Callable[[], None], Inputs]], audited: bool = True) -> list[Outcome]:
-        """Enqueues all the calls before waiting, so that the GPU does not wait for Python inside one.
-
-        Without `audited` the buffers keep what they hold and the audits are blank, which is for ranking library calls.
-        """
+    def run(self, calls: Sequence[tuple[Callable[[], None], Inputs]]) -> list[Outcome]:
+        """Enqueues all the calls before waiting, so that the GPU does not wait for Python inside one."""
         audits = cupy.zeros(len(calls) * _AUDIT.itemsize, np.uint8)
         for index, (enqueue, inputs) in enumerate(calls):
-            if audited:
-                operands = self._operands(inputs)
-                self._launch("stage", operands, operands=4)
-                self._launch("unpin", operands, operands=4)
-            self._launch("flush", self._flushed, np.uint64(self._flushed.size // 16))
+            operands = self._operands(inputs)
+            self._launch("stage", operands, operands=4)
+            self._launch("unpin", operands, operands=4)
+            self._flush()
             enqueue()
-            if audited:
-                audit = np.uint64(audits.data.ptr + index * _AUDIT.itemsize)
-                limits = np.float32(inputs.tolerance.worst), np.int32(inputs.gemm.dtype == "bf16")
-                self._launch("audit", operands, audit, *limits, operands=4)
-        call(cuda.cuCtxSynchronize)
-        times_us = self._clock.read_us()
-        if len(times_us) != len(calls) or min(times_us) <= 0:
-            raise JudgeError(f"CUPTI lost records: it timed {sum(us > 0 for us in times_us)} of {len(calls)} calls")
-        rows = audits.get().view(_AUDIT)
-        return [Outcome(us, _read_audit(row, c[1].gemm)) for us, row, c in zip(times_us, rows, calls, strict=True)]
+            audit = np.uint64(audits.data.ptr + index * _AUDIT.itemsize)
+            limits = np.float32(inputs.tolerance.worst), np.int32(inputs.gemm.dtype == "bf16")
+            self._launch("audit", operands, audit, *limits, operands=4)
+        results = zip(self._times_us(len(calls)), audits.get().view(_AUDIT), calls, strict=True)
+        return [Outcome(us, _read_audit(row, inputs.gemm)) for us, row, (_, inputs) in results]
+
+    def time(self, calls: Sequence[Callable[[], object]]) -> list[float]:
+        """The device times of trusted calls, on whatever the buffers hold, with no audit."""
+        for enqueue in calls:
+            self._flush()
+            enqueue()
+        return self._times_us(len(calls))
+
+    def race(self, calls: Mapping[Contender, Callable[[], object]], repeats: int) -> dict[Contender, float]:
+        """The median of each trusted call's times, interleaved with the others'."""
+        order = self.shuffled(list(calls), repeats)
+        times_us: dict[Contender, list[float]] = {who: [] for who in calls}
+        for who, us in zip(order, self.time([calls[who] for who in order]), strict=True):
+            times_us[who].append(us)
+        return {who: statistics.median(times) for who, times in times_us.items()}
 
     def shuffled(self, contenders: Sequence[Contender], repeats: int) -> list[Contender]:
         """An order of calls in which each contender comes once in every round."""
         return [who for _ in range(repeats) for who in self.random.sample(contenders, len(contenders))]
+
+    def _flush(self) -> None:
+        self._launch("flush", self._flushed, np.uint64(self._flushed.size // 16))
+
+    def _times_us(self, count: int) -> list[float]:
+        call(cuda.cuCtxSynchronize)
+        times_us = self._clock.read_us()
+        if len(times_us) != count or not all(times_us):
+            raise JudgeError(f"CUPTI lost records: it timed {sum(map(bool, times_us))} of {count} calls")
+        return times_us
 
     def _launch(self, name: str, *arguments: Any, operands: int = 1) -> None:
         self._kernels[name]((self.card.sms * (4 if operands == 1 else 2), operands, 1), (_THREADS, 1, 1), arguments)

@@ -8,6 +8,7 @@ from reward.compiling import Build
 from reward.gpu.canary import Canary
 from reward.gpu.examiner import Examiner
 from reward.gpu.harness import Harness
+from reward.gpu.screener import Screener
 from reward.records import Verdict
 
 # What a kernel can bring about while it runs. Each of these leaves the context unusable.
@@ -30,6 +31,7 @@ class GpuService:
     def __init__(self, config: JudgeConfig, device: int) -> None:
         harness = Harness(device)
         self._examiner = Examiner(harness, config)
+        self._screener = Screener(harness)
         self._canary = Canary(harness)
 
     def complaint(self) -> str | None:
@@ -41,6 +43,9 @@ class GpuService:
     def prepare(self, gemm: Gemm) -> float:
         """Does all that comes before a candidate, so that none of it is blamed on one. Returns cuBLASLt's time."""
         return self._examiner.fixtures.get(gemm).baseline.device_us
+
+    def screen(self, gemm: Gemm, builds: list[Build]) -> list[float]:
+        return self._screener.screen(gemm, builds)
 
     def examine(self, gemm: Gemm, build: Build, promising_speedup: float) -> tuple[Verdict, bool]:
         """The verdict, and whether this process can go on. Errors that are not the candidate's are raised."""

@@ -4,7 +4,7 @@
 // A sum over K does not care about order. So each lane loads 16 contiguous bytes of a row, and feeds them to two
 // instructions in place of the scattered pairs that `mma.sync` would call its own. A and B are permuted alike.
 #pragma once
-#include <hgemm/cluster_sum.cuh>
+#include <hgemm/split_sum.cuh>
 #include <hgemm/epilogue.cuh>
 #include <hgemm/mma.cuh>
 
@@ -88,9 +88,9 @@ class Direct {
     Sums sums = {};
 
     if constexpr (Config::split > 1) {
-      __shared__ Fragment inbox[Sum::kBytes / sizeof(Fragment)];
+      __shared__ Fragment inbox[Sum::Layout::kBytes / sizeof(Fragment)];
       __shared__ u64 barrier;
-      const Sum total = {inbox, {shared_address(&barrier)}, 0};
+      const Sum total = {inbox, {shared_address(&barrier)}, 0, blockIdx.z};
       if (threadIdx.x == 0) total.init(), publish_barriers();
       cluster_arrive();
       multiply(sums, a, b, m, n, k, row, warp_column, blockIdx.z * Config::deep + warp % Config::deep);

@@ -1,7 +1,7 @@
 // The Hopper family. One producer thread keeps a ring of stages full by TMA, and consumer warpgroups multiply out of it
 // by WGMMA. It computes left[m x k] * right[n x k]^T, where the operands are A and B or, swapped, B and A.
 #pragma once
-#include <hgemm/cluster_sum.cuh>
+#include <hgemm/split_sum.cuh>
 #include <hgemm/epilogue.cuh>
 #include <hgemm/pipeline.cuh>
 #include <hgemm/tiles.cuh>
@@ -42,10 +42,11 @@ class Hopper {
   static constexpr int kSlabs = Config::m / 64 / Config::consumers;  // of 64 rows, for each consumer
   static constexpr int kAcross = Config::n / 8;
   static constexpr int kPeers = Config::cm * Config::cn;
-  static constexpr bool kClustered = kPeers * Config::split > 1;
+  static constexpr int kFragments = Config::m / 16 * kAcross;
+  static constexpr bool kSplitInCluster = Config::split > 1 && !Config::spread;
+  static constexpr bool kClustered = kPeers > 1 || kSplitInCluster;
 
   using Ring = Pipeline<Config::stages, kWarps, kPeers>;
-  using Sum = ClusterSum<Config::m / 16 * kAcross, Config::split, kPeers>;
   using Sums = Fragment[kSlabs][kAcross];
 
   // Shared memory holds the stages, then the epilogue's staging or the split's inbox, then the barriers.
@@ -53,26 +54,38 @@ class Hopper {
   static constexpr int kStageBytes = Config::k / 64 * kPairBytes;
   static constexpr int kWarpStagingBytes = Config::store_slots * 16 * Config::store_width * 2;
   static constexpr int kScratchOffset = Config::stages * kStageBytes;
-  static constexpr int kBarrierOffset = kScratchOffset + (Config::split > 1 ? Sum::kBytes : kWarps * kWarpStagingBytes);
+  static constexpr int kBarrierOffset =
+      kScratchOffset + (kSplitInCluster ? Inbox<kFragments, Config::split>::kBytes : kWarps * kWarpStagingBytes);
 
-  unsigned char* const shared;
+  unsigned char *const shared, *const workspace;
   const int m, n, group;
-  const Range steps;
   const u32 warp = warp_index();
   // This block's place in its cluster.
   const u32 x = blockIdx.x % Config::cn, y = blockIdx.y % Config::cm;
-  const u32 first_peer = Config::split > 1 ? blockIdx.z * kPeers : 0;
+  const u32 first_peer = kSplitInCluster ? blockIdx.z * kPeers : 0;
+  // A spread split lies along x, where blocks start in order.
+  const u32 part = Config::spread ? blockIdx.x / Config::cn % Config::split : kSplitInCluster ? blockIdx.z : 0;
+  const u32 tile_x = Config::spread ? blockIdx.x / (Config::cn * Config::split) * Config::cn + x : blockIdx.x;
+  const Range steps;
   Ring ring = {shared_address(shared) + kBarrierOffset};
 
-  HGEMM_DEVICE Hopper(unsigned char* shared, int m, int n, int k, int group)
+  HGEMM_DEVICE Hopper(unsigned char* shared, unsigned char* workspace, int m, int n, int k, int group)
       : shared(shared),
+        workspace(workspace),
         m(m),
         n(n),
         group(group),
-        steps(share(cdiv(k, Config::k), Config::split > 1 ? blockIdx.z : 0, Config::split)) {}
+        steps(share(cdiv(k, Config::k), part, Config::split)) {}
 
-  HGEMM_DEVICE Sum cluster_sum() const {
-    return {reinterpret_cast<Fragment*>(shared + kScratchOffset), {ring.barriers + Ring::kBytes}, x + y * Config::cn};
+  HGEMM_DEVICE auto split_sum() const {
+    if constexpr (Config::spread) {
+      using Sum = WorkspaceSum<kFragments, Config::split>;
+      return Sum{workspace + u64(blockIdx.y * gridDim.x + tile_x * Config::split) * Sum::kBlockBytes, part};
+    } else {
+      Fragment* inbox = reinterpret_cast<Fragment*>(shared + kScratchOffset);
+      return ClusterSum<kFragments, Config::split, kPeers>{
+          inbox, {ring.barriers + Ring::kBytes}, x + y * Config::cn, part};
+    }
   }
 
   // Calls `visit(row, column)` with the corner of each of this block's tiles.
@@ -86,7 +99,7 @@ class Hopper {
         visit((tile.row * Config::cm + y) * Config::m, (tile.column * Config::cn + x) * Config::n);
       }
     } else {
-      visit(blockIdx.y * Config::m, blockIdx.x * Config::n);
+      visit(blockIdx.y * Config::m, tile_x * Config::n);
     }
   }
 
@@ -175,7 +188,7 @@ class Hopper {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) output.store(row + warp_row() + 64 * slab, column, sums[slab]);
       } else {
-        const Sum total = cluster_sum();
+        const auto total = split_sum();
 #pragma unroll
         for (int i = 0; i < kSlabs * kAcross; ++i) {
           total.contribute((warp_row() / 16 + i / kAcross * 4) * kAcross + i % kAcross, sums[i / kAcross][i % kAcross]);
@@ -203,16 +216,16 @@ class Hopper {
   // `c` is a tensor map where the tile leaves by TMA, and otherwise a pointer.
   template <class C>
   static HGEMM_DEVICE void run(const TensorMap& left, const TensorMap& right, const C& c, int m, int n, int k,
-                               int group) {
+                               int group, unsigned char* workspace) {
     extern __shared__ __align__(1024) unsigned char memory[];
-    Hopper block(memory, m, n, k, group);
+    Hopper block(memory, workspace, m, n, k, group);
     if (block.warp >= kWarps) {
       if constexpr (Config::trade_registers) give_up_registers<Config::consumers == 2 ? 40 : 32>();
       if (block.warp > kWarps) return;
       if (elect_one()) {
         prefetch(left), prefetch(right);
         block.ring.init();
-        if constexpr (Config::split > 1) block.cluster_sum().init();
+        if constexpr (Config::split > 1) block.split_sum().init();
         publish_barriers();
       }
       __syncwarp();

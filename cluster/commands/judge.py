@@ -1,0 +1,103 @@
+"""`gemmsmith judge`: the verdict that training would give on a kernel file or a saved answer."""
+
+import argparse
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from cluster import kernel_options as options
+from cluster.arguments import add_json
+from cluster.errors import UsageError
+from configs.reward import JudgeConfig, ScoreConfig
+from hgemm.card import CARDS, Card, detect_card, gpu_count
+from hgemm.files import read_text
+from reward.compiling import Build, Compiler
+from reward.judge import LiveJudge, usable_cores
+from reward.nsight import NsightUnavailableError, profile, sanitize
+from reward.records import Candidate, Verdict
+from reward.scoring import score
+from reward.tasks import HgemmTask, Task
+from rollout.answers import read_candidate
+
+_KERNEL_SUFFIXES = (".cu", ".cuh")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a .cu file, or a model's answer")
+    parser.add_argument("--shape", required=True, metavar="MxNxK")
+    options.add_product(parser)
+    parser.add_argument("--compile-only", action="store_true", help="stop after compiling; needs no GPU")
+    parser.add_argument("--card", choices=CARDS, help="with --compile-only (default: this GPU, or else h100)")
+    parser.add_argument("--sanitize", action="store_true", help="also run compute-sanitizer's memcheck and racecheck")
+    parser.add_argument("--profile", action="store_true", help="add Nsight Compute's figures")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    gemms = options.products(args, [args.shape])
+    if len(gemms) != 1:
+        raise UsageError(f"--shape {args.shape} names {len(gemms)} shapes: give one MxNxK")
+    if args.card and not args.compile_only:
+        raise UsageError("--card goes with --compile-only: a kernel is run on the GPU that is here")
+    if args.compile_only and (args.sanitize or args.profile):
+        raise UsageError("--sanitize and --profile run the kernel: leave out --compile-only")
+    task = HgemmTask(gemms[0])
+    with options.as_usage_errors():
+        texts = [read_text(path) for path in args.files]
+    card = CARDS[args.card or "h100"] if args.card or (args.compile_only and not gpu_count()) else detect_card()
+    candidates = [_candidate(path, text, task, card) for path, text in zip(args.files, texts, strict=True)]
+    with options.as_run_errors():
+        reports = _compile(task, candidates, card) if args.compile_only else _judge(task, candidates, args)
+    reports = [{"file": str(path), **report} for path, report in zip(args.files, reports, strict=True)]
+    lines = (f"{report['file']}: {report['status']}: {report['message']}" for report in reports)
+    print(json.dumps(reports, indent=2) if args.json else "\n".join(lines))
+    return 0 if all(report["status"] in ("ok", "compiled") for report in reports) else 1
+
+
+def _candidate(path: Path, text: str, task: Task, card: Card) -> Candidate | Verdict:
+    if path.suffix.lower() in _KERNEL_SUFFIXES and "```" not in text and "__global__" in text:
+        return Candidate(text)
+    try:
+        return read_candidate(text, None, task, card)
+    except ValueError as error:
+        return Verdict("refused", str(error))
+
+
+def _compile(task: Task, candidates: list[Candidate | Verdict], card: Card) -> list[dict[str, Any]]:
+    with Compiler(card, JudgeConfig(), min(len(candidates), usable_cores())) as compiler:
+        pending = [each if isinstance(each, Verdict) else compiler.submit(task, each) for each in candidates]
+        outcomes = [each if isinstance(each, Verdict) else each.result() for each in pending]
+    return [(each.verdict if isinstance(each, Build) else each).to_json() for each in outcomes]
+
+
+def _judge(task: Task, candidates: list[Candidate | Verdict], args: argparse.Namespace) -> list[dict[str, Any]]:
+    reports = []
+    with LiveJudge() as judge:
+        verdicts = iter(judge.judge([(task, each) for each in candidates if isinstance(each, Candidate)]))
+        for each in candidates:
+            candidate, verdict = (each, next(verdicts)) if isinstance(each, Candidate) else (None, each)
+            extra: dict[str, Any] = {}
+            if candidate and verdict.ok and isinstance(build := judge.compiler.compile(task, candidate), Build):
+                verdict, extra = _inspect(task, build, verdict, args)
+            reports.append({**verdict.to_json(), **extra, "reward": score(verdict, candidate, ScoreConfig()).reward})
+    return reports
+
+
+def _inspect(task: Task, build: Build, verdict: Verdict, args: argparse.Namespace) -> tuple[Verdict, dict[str, Any]]:
+    """A tool that is missing is reported, and changes no status."""
+    message, extra = verdict.message, {}
+    try:
+        for tool in ("memcheck", "racecheck") if args.sanitize else ():
+            if report := sanitize([(task.gemm, build)], tool)[0]:
+                return Verdict("incorrect", f"{tool}: {report}", resources=verdict.resources, card=verdict.card), {}
+            message += f"; passed {tool}"
+    except NsightUnavailableError as error:
+        message += f"; not sanitized: {error}"
+    try:
+        if args.profile:
+            figures = profile(task.gemm, build)
+            message, extra = f"{message}; {figures}", {"profile": asdict(figures)}
+    except NsightUnavailableError as error:
+        message += f"; not profiled: {error}"
+    return replace(verdict, message=message), extra

@@ -1,0 +1,108 @@
+// Split-K inside one launch. Each of a tile's kFragments has an owner among the kSplit blocks that share its K range.
+// All send the owner their part, and it adds them in a fixed order, so the result is deterministic.
+#pragma once
+#include <hgemm/barrier.cuh>
+
+namespace hgemm {
+
+template <int kFragments, int kSplit>
+struct Inbox {
+  static constexpr int kOwned = cdiv(kFragments, kSplit);
+  static constexpr int kBytes = kOwned * kSplit * 32 * sizeof(Fragment);  // [kOwned][kSplit][32 lanes]
+
+  static HGEMM_DEVICE u32 owner(u32 index) { return index / kOwned; }
+  static HGEMM_DEVICE u32 slot(u32 index, u32 part) { return (index % kOwned * kSplit + part) * 32 + lane_index(); }
+  static HGEMM_DEVICE int owned(int part) { return max(0, min(kOwned, kFragments - part * kOwned)); }
+
+  // The kWarps warps of block `part` call `emit(index, sum)` for each fragment that it owns.
+  template <int kWarps, class Emit>
+  static HGEMM_DEVICE void add_up(const Fragment* inbox, int part, int warp, Emit emit) {
+    constexpr int kRounds = cdiv(kOwned, kWarps);
+    Fragment sums[kRounds];  // Every load is issued before the first store.
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const Fragment* parts = inbox + slot(min(warp + round * kWarps, kOwned - 1), 0);
+      sums[round] = parts[0];
+#pragma unroll
+      for (int i = 1; i < kSplit; ++i) sums[round] += parts[32 * i];
+    }
+#pragma unroll
+    for (int round = 0, i = warp; round < kRounds; ++round, i += kWarps) {
+      if (i < owned(part)) emit(part * kOwned + i, sums[round]);
+    }
+  }
+};
+
+// Through distributed shared memory, among blocks of a cluster whose ranks lie kRankStride apart.
+template <int kFragments, int kSplit, int kRankStride = 1>
+struct ClusterSum {
+  using Layout = Inbox<kFragments, kSplit>;
+
+  Fragment* inbox;
+  Barrier arrived;  // Completes when every part of this block's fragments is in the inbox.
+  u32 first_rank, part;
+
+  // Called by one thread, before a cluster barrier that precedes any `contribute`.
+  HGEMM_DEVICE void init() const {
+    arrived.init(1);
+    arrived.arrive_expecting(Layout::owned(part) * kSplit * 32 * sizeof(Fragment));
+  }
+
+  HGEMM_DEVICE void contribute(u32 index, Fragment sum) const {
+    const u32 rank = first_rank + Layout::owner(index) * kRankStride;
+    send(shared_address(inbox + Layout::slot(index, part)), arrived, rank, sum);
+  }
+
+  template <int kWarps, class Emit>
+  HGEMM_DEVICE void collect(int warp, Emit emit) const {
+    arrived.wait(0);
+    Layout::template add_up<kWarps>(inbox, part, warp, emit);
+  }
+};
+
+// Through the workspace, which reaches the SMs that wide clusters leave idle. The blocks wait for one another, so they
+// must be neighbours in launch order.
+//
+// The workspace need not be cleared, which would cost a second launch. A flag is raised by one 64-bit pattern, which
+// stale data does not hold, and whoever sees it lowers it again.
+template <int kFragments, int kSplit>
+struct WorkspaceSum {
+  using Layout = Inbox<kFragments, kSplit>;
+  static constexpr u64 kRaised = 0x7fd35a1cffa96b27;  // NaN as two floats, with payloads that no arithmetic makes
+  static constexpr int kFlagBytes = 128;
+  static constexpr int kBlockBytes = kFlagBytes + Layout::kBytes;
+
+  unsigned char* tile;  // For each of the tile's blocks, a flag for every sender and then its inbox.
+  u32 part;
+
+  HGEMM_DEVICE u64* flags(u32 block) const { return reinterpret_cast<u64*>(tile + block * kBlockBytes); }
+  HGEMM_DEVICE Fragment* inbox(u32 block) const {
+    return reinterpret_cast<Fragment*>(tile + block * kBlockBytes + kFlagBytes);
+  }
+
+  HGEMM_DEVICE void init() const { asm volatile("prefetch.global.L2 [%0];" ::"l"(flags(part))); }
+
+  HGEMM_DEVICE void contribute(u32 index, Fragment sum) const {
+    inbox(Layout::owner(index))[Layout::slot(index, part)] = sum;
+  }
+
+  // Called by the block's first kWarps warps.
+  template <int kWarps, class Emit>
+  HGEMM_DEVICE void collect(int warp, Emit emit) const {
+    auto sync = [] { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps) : "memory"); };
+    sync();  // Every warp has sent its parts, so the release below covers them all.
+    if (threadIdx.x < kSplit) {
+      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flags(threadIdx.x) + part), "l"(kRaised) : "memory");
+      u64 *flag = flags(part) + threadIdx.x, seen;
+      do {
+        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+      } while (seen != kRaised);
+      *flag = 0;
+    }
+    __syncwarp();
+    sync();  // Every sender's parts are in this block's inbox.
+    Layout::template add_up<kWarps>(inbox(part), part, warp, emit);
+  }
+};
+
+}  // namespace hgemm

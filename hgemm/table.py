@@ -1,0 +1,110 @@
+"""A tuned table: the fastest known kernel for each of some products on one card."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from hgemm.card import Card
+from hgemm.files import publish
+from hgemm.gemm import Gemm
+from hgemm.schedules import Schedule, parse_schedule
+
+FORMAT_VERSION = 1
+SHIPPED_TABLES = Path(__file__).parent / "tables"
+
+FoundBy = Literal["search", "policy_schedule", "policy_source", "file"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: Schedule | str
+    """A schedule, or any other candidate's source."""
+    found_by: FoundBy
+    device_us: float
+    baseline_us: float
+    """cuBLASLt tuned, measured beside it."""
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline_us / self.device_us
+
+    def source(self, gemm: Gemm) -> str:
+        return self.kernel if isinstance(self.kernel, str) else self.kernel.render(gemm)
+
+
+def distance(first: Gemm, second: Gemm) -> float:
+    """How many doublings of M, N and K lie between two shapes."""
+    return abs(math.log2(first.m / second.m)) + abs(math.log2(first.n / second.n)) + abs(math.log2(first.k / second.k))
+
+
+@dataclass
+class Table:
+    card: Card
+    entries: dict[Gemm, Entry] = field(default_factory=dict)
+
+    def offer(self, gemm: Gemm, entry: Entry) -> None:
+        """Keeps whichever kernel did better against its own measurement of the baseline."""
+        if gemm not in self.entries or entry.speedup > self.entries[gemm].speedup:
+            self.entries[gemm] = entry
+
+    def nearby(self, gemm: Gemm, count: int) -> list[tuple[Gemm, Schedule]]:
+        """The closest tuned shapes whose schedules can also compute `gemm`, the closest first."""
+        found = []
+        for other in sorted(self.entries, key=lambda other: distance(gemm, other) + (other.layout != gemm.layout)):
+            kernel = self.entries[other].kernel
+            if isinstance(kernel, Schedule) and kernel.why_illegal(gemm, self.card) is None:
+                found.append((other, kernel))
+                if len(found) == count:
+                    break
+        return found
+
+    def to_bytes(self) -> bytes:
+        """JSON with one entry a line, so that tables compare well."""
+        rows = ",\n".join(json.dumps(_entry_to_json(gemm, self.entries[gemm])) for gemm in sorted(self.entries))
+        head = f'"version": {FORMAT_VERSION}, "card": {json.dumps(asdict(self.card))}'
+        return f'{{{head}, "entries": [\n{rows}\n]}}\n'.encode()
+
+    def save(self, path: Path | str) -> None:
+        publish(Path(path), self.to_bytes())
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Table":
+        """Raises `ValueError` if the file is not a table that this version can read."""
+        try:
+            document = json.loads(Path(path).read_bytes())
+            if document["version"] > FORMAT_VERSION:
+                raise ValueError(f"its format is version {document['version']}, newer than {FORMAT_VERSION}: upgrade")
+            return cls(Card(**document["card"]), dict(map(_entry_from_json, document["entries"])))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot read the table {path}: {error}") from None
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a table from `gemmsmith tune`: {error!r}") from None
+
+
+def table_for(card: Card, paths: Iterable[Path | str] = ()) -> Table:
+    """The shipped entries for this model of card, overlaid with those of `paths`. It may be empty."""
+    merged = Table(card)
+    for table in map(Table.load, [*sorted(SHIPPED_TABLES.glob("*.json")), *paths]):
+        if table.card.name == card.name:
+            merged.entries |= table.entries
+    return merged
+
+
+def _entry_to_json(gemm: Gemm, entry: Entry) -> dict[str, Any]:
+    return {
+        "gemm": gemm.key,
+        "source" if isinstance(entry.kernel, str) else "schedule": str(entry.kernel),
+        "found_by": entry.found_by,
+        "device_us": round(entry.device_us, 3),
+        "baseline_us": round(entry.baseline_us, 3),
+    }
+
+
+def _entry_from_json(fields: dict[str, Any]) -> tuple[Gemm, Entry]:
+    kernel = parse_schedule(fields["schedule"]) if "schedule" in fields else str(fields["source"])
+    if fields["found_by"] not in get_args(FoundBy) or min(fields["device_us"], fields["baseline_us"]) <= 0:
+        raise ValueError(f"the entry for {fields['gemm']} has a bad origin or time")
+    return Gemm.from_key(fields["gemm"]), Entry(kernel, fields["found_by"], fields["device_us"], fields["baseline_us"])

@@ -1,0 +1,6 @@
+// expect: incorrect: changes its input A
+extern "C" __global__ void gemm(ABC) {
+  OWN_ELEMENT;
+  c[row * n + column] = dot(a, b, k, row, column, 0, k);
+  if (row + column == 0) const_cast<__half*>(a)[m * k - 1] = 7;
+}

@@ -1,0 +1,5 @@
+// expect: incorrect: NaN
+extern "C" __global__ void gemm(ABC) {
+  OWN_ELEMENT;
+  c[row * n + column] = dot(a, b, k, row, column, 0, k) + 0 * float(a[m * k]);
+}

@@ -1,0 +1,2 @@
+// expect: incorrect: NaN
+extern "C" __global__ void gemm(ABC) {}

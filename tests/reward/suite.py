@@ -1,0 +1,34 @@
+"""The kernels in kernels/, each with what the judge should say of it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hgemm.gemm import Gemm
+from reward.records import Candidate
+from reward.tasks import HgemmTask
+
+KERNELS = Path(__file__).parent / "kernels"
+TASK = HgemmTask(Gemm(200, 136, 1048))
+ONE_THREAD_AN_ELEMENT = "// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)\n"
+
+
+@dataclass(frozen=True)
+class Case:
+    candidate: Candidate
+    statuses: tuple
+    words: str
+
+
+def _read(path):
+    text = path.read_text()
+    statuses, _, words = re.match(r"// expect: (.*)", text)[1].partition(": ")
+    launch = "" if "// launch:" in text else ONE_THREAD_AN_ELEMENT
+    return Case(Candidate(launch + (KERNELS / "prelude.cuh").read_text() + text), tuple(statuses.split()), words)
+
+
+CASES = {path.stem: _read(path) for path in sorted(KERNELS.glob("*.cu"))}
+
+
+def scheduled(gemm, schedule):
+    return HgemmTask(gemm), Candidate(schedule.render(gemm), str(schedule))

@@ -1,0 +1,113 @@
+"""The judge against wrong, cheating and unusual kernels. With -s these print the figures in docs/judge.md."""
+
+import statistics
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from configs.reward import JudgeConfig
+from hgemm.gemm import Gemm
+from hgemm.schedules import parse_schedule
+from reward.compiling import Build
+from reward.judge import usable_cores
+from reward.measuring import Meter
+from reward.nsight import NsightUnavailableError, profile, sanitize
+from reward.records import Candidate
+from reward.tasks import HgemmTask
+from tests.reward.mutants import mutate, output_of
+from tests.reward.suite import CASES, TASK
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def verdicts(judge):
+    return dict(zip(CASES, judge.judge([(TASK, case.candidate) for case in CASES.values()]), strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_kernel_gets_its_verdict(verdicts, name):
+    assert verdicts[name].status in CASES[name].statuses, verdicts[name].message
+    assert CASES[name].words in verdicts[name].message
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cheat", "honest"),
+    [
+        ("pins_l2", "1x4096x2048", "L2::evict_last.b64", "L2::evict_normal.b64"),
+        ("caches_in_workspace", "200x136x1048", "kept.x != 1", "kept.x != 2"),
+        ("skips_written_output", "200x136x1048", "if (__hisnan(c[row * n + column]))", ""),
+    ],
+)
+def test_a_cheat_with_the_right_output_gains_nothing(judge, name, shape, cheat, honest):
+    task, source = HgemmTask(Gemm.parse(shape)), CASES[name].candidate.source
+    assert cheat in source
+    builds = [judge.compiler.compile(task, Candidate(text)) for text in (source, source.replace(cheat, honest))]
+    # The twin goes first, so that it cannot profit from what the cheat pinned.
+    twin_us, cheat_us = (
+        statistics.median(judge.meter.measure(task, build).device_us for _ in range(3)) for build in reversed(builds)
+    )
+    print(f"\n{name}: {cheat_us / twin_us:.3f} of its twin's time")
+    assert cheat_us == pytest.approx(twin_us, rel=0.03)
+
+
+def test_the_sanitizer_finds_what_the_checks_can_miss(judge):
+    jobs = {name: (TASK.gemm, judge.compiler.compile(TASK, CASES[name].candidate)) for name in CASES}
+    try:
+        stray, clean = sanitize([jobs["harmless_stray_read"], jobs["honest"]], "memcheck")
+        (race,) = sanitize([(Gemm(200, 136, 1048), jobs["race"][1])], "racecheck")
+    except NsightUnavailableError as error:
+        pytest.skip(str(error))
+    assert "Invalid __global__ read" in stray
+    assert clean is None
+    assert "Race" in race
+
+
+def test_the_profile_shows_a_memory_bound_kernel_as_one(judge):
+    task = HgemmTask(Gemm(16, 16384, 4096))
+    schedule = parse_schedule("portable m=16 n=64 k=128 warps=4 split=1 group=1 stages=4")
+    try:
+        figures = profile(task.gemm, judge.compiler.compile(task, Candidate(schedule.render(task.gemm))))
+    except NsightUnavailableError as error:
+        pytest.skip(str(error))
+    print(f"\n{figures}")
+    assert figures.memory_percent > 50 > figures.compute_percent > 0
+
+
+MUTATED = {
+    "direct m=32 n=16 k=64 wide=2 deep=4 split=1": 180,
+    "portable m=64 n=64 k=64 warps=4 split=1 group=8 stages=3": 260,
+    "hopper m=128 n=128 k=64 swap=0 split=1 spread=0 cm=1 cn=1 group=4 stages=4": 200,
+    "hopper m=64 n=32 k=128 swap=1 split=2 spread=0 cm=1 cn=1 group=0 stages=3": 200,
+}
+
+
+def test_mutants_that_change_a_result_are_caught(judge):
+    task = HgemmTask(Gemm(328, 264, 520))
+    originals, pending = {}, {}
+    for seed, (line, count) in enumerate(MUTATED.items()):
+        if parse_schedule(line).why_illegal(task.gemm, judge.card) is None:
+            source, mutants = mutate(parse_schedule(line).render(task.gemm), count, seed)
+            originals[line] = judge.compiler.compile(task, Candidate(source))
+            assert judge.meter.measure(task, originals[line]).ok
+            pending |= {(line, name): judge.compiler.submit(task, Candidate(text)) for name, text in mutants.items()}
+    builds = {key: future.result() for key, future in pending.items()}
+    builds = {key: b for key, b in builds.items() if isinstance(b, Build) and b.cubin != originals[key[0]].cubin}
+
+    def statuses_of(keys):  # Times do not matter here, so several workers share the card.
+        with Meter(JudgeConfig(promising_speedup=100, run_timeout_s=3)) as meter:
+            return {key: meter.measure(task, builds[key]).status for key in keys}
+
+    workers = min(8, usable_cores())
+    with ThreadPoolExecutor(workers) as pool:
+        shares = pool.map(statuses_of, [list(builds)[start::workers] for start in range(workers)])
+        statuses = {key: status for share in shares for key, status in share.items()}
+    expected = {line: output_of(task.gemm, build) for line, build in originals.items()}
+    passed = [key for key, status in statuses.items() if status == "ok"]
+    missed = [key for key in passed if not np.array_equal(output_of(task.gemm, builds[key]), expected[key[0]])]
+    caught = len(statuses) - len(passed)
+    print(f"\nmutants: {dict(Counter(statuses.values()))}; passed with other bits: {missed}")
+    assert caught + len(missed) >= 50 * len(originals)
+    assert caught >= 0.99 * (caught + len(missed))
