@@ -12,12 +12,13 @@ from tests.cluster.stand_in_replay import stand_in_replay
 pytestmark = pytest.mark.vllm
 
 
-def test_a_pretrained_model_takes_steps_through_vllm(tmp_path):
+def test_a_pretrained_model_takes_steps_through_vllm(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # The roles share few cores, and threads that spin starve them.
     stand_in_replay().save(tmp_path / "replay.json.gz")
     run = tmp_path / "run"
     overrides = [f"run.dir={run}", f"reward.replay_file={tmp_path / 'replay.json.gz'}", "tasks.held_out=2"]
-    overrides += ["warmup.steps=1", "warmup.batch=2", "train.steps=2", "train.groups=1", "train.group_size=6"]
-    overrides += [f"tracking.uri=sqlite:///{tmp_path / 'mlflow.db'}"]
+    overrides += ["warmup.steps=1", "warmup.batch=2", "train.steps=2", "train.groups=1", "train.group_size=4"]
+    overrides += ["policy.lora_rank=8", f"tracking.uri=sqlite:///{tmp_path / 'mlflow.db'}"]
     result = subprocess.run(
         [sys.executable, "-m", "cluster", "train", "smollm", *overrides], capture_output=True, text=True
     )
