@@ -13,8 +13,7 @@ train:
   group_size: 16
   staleness: 1 # The cores compile the next step's candidates while the card times this one's.
 learner:
-  learning_rate: 1e-3
-  entropy_weight: 0.03
+  entropy_weight: 0.25
   anneal: true
 reward:
   source: live

@@ -9,5 +9,9 @@ train:
   groups: 16
   group_size: 8
   staleness: 1
+learner:
+  learning_rate: 1e-3
+  entropy_weight: 0.25
+  anneal: true
 reward:
   source: replay
