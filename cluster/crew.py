@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from actors.placement import Actor, Need, Stage
 from actors.pool import Pool, Role
 from actors.rollout import Weights
 from actors.worker import SetupError
+from cluster.provenance import usable_cores
 from configs.cluster import PlacementConfig
 from configs.schema import Config
 from hgemm.card import Card
@@ -57,7 +57,7 @@ class Needs:
             return Need(placement.cpus, share, marks, threads=placement.cpus)
 
         on_gpu = int(cluster.device == "cuda")
-        cores = max(1, len(os.sched_getaffinity(0)) // config.compile.replicas) if embedded else cluster.compile.cpus
+        cores = max(1, usable_cores() // config.compile.replicas) if embedded else cluster.compile.cpus
         return cls(
             learner=need(cluster.learner, on_gpu),
             rollout=need(cluster.rollout, on_gpu * config.rollout.tensor_parallel),
@@ -108,7 +108,7 @@ class Crew:
                 need=needs.compile,
                 start=self._start_compile,
                 call=lambda actor, entries: actor.compile.remote(entries),
-                slots=needs.compile_workers,
+                slots=2 * needs.compile_workers,  # Some calls only wait for a compile that another began.
             )
             self.compile = self.pools["compile"] = Pool(compiling, stage)
 

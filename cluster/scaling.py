@@ -15,6 +15,7 @@ from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, Stan
 from cluster.console import Console
 from cluster.metrics_log import read_rows
 from cluster.preflight import read_config
+from cluster.provenance import usable_cores
 from cluster.training import Training
 
 PRETEND_GPUS = 64
@@ -92,7 +93,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     chosen = parser.parse_args().only
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold its pretend GPUs against this list.
-    print(f"Stand-in workers of fixed latency, on {os.cpu_count()} cores")
+    print(f"Stand-in workers of fixed latency, on {usable_cores()} cores")
     for name in chosen:
         for line in parts[name]():
             print(line, flush=True)

@@ -74,6 +74,8 @@ class Tracker:
         """Sends the rest. A large policy is given longer than `tracking.flush_timeout_s`, if MLflow is answering."""
         self._ending = _ENDINGS[state]
         self._wake.set()
+        if not self._contact.is_set():
+            self._say(f"Waiting up to {self._config.tracking.flush_timeout_s:g} s for MLflow. Ctrl-C gives up.")
         self._thread.join(self._config.tracking.flush_timeout_s)
         while self._thread.is_alive() and self._contact.is_set():
             self._thread.join(0.5)

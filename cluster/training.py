@@ -129,7 +129,7 @@ class Training:
             "code.digest": provenance.code_digest(),
             **({"mlflow.source.git.commit": commit} if commit else {}),
             **{f"version.{name}": version for name, version in provenance.versions().items()},
-            "hardware.driver": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+            "hardware.driver": f"{platform.system()} {platform.machine()}, {provenance.usable_cores()} cores",
         }
 
     def _write_status(self, state: str, **more: Any) -> None:

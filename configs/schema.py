@@ -134,6 +134,8 @@ class TrackingConfig:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "flush_timeout_s")
+        if self.uri is not None and not re.match(r"[\w+-]+://|databricks|arn:", self.uri):
+            raise ValueError("uri needs a scheme: write http://HOST:PORT for a server, or sqlite:///PATH for a file")
         if not self.experiment.strip():
             raise ValueError("experiment is empty: give a name")
 

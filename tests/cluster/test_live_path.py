@@ -1,8 +1,9 @@
-"""The one-GPU preset's path, on a pretend GPU: a real policy, learner and compiler, and a stand-in for the timing."""
+"""The path of live rewards, on pretend GPUs. The timing is always a stand-in, and other roles are where named."""
 
 import io
 import itertools
 import json
+import os
 import sqlite3
 import time
 from contextlib import closing
@@ -12,9 +13,11 @@ import pytest
 from actors.cast import Cast
 from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, StandInRollout, tuned
 from cluster.console import Console
+from cluster.errors import RunError
 from cluster.preflight import read_config
+from cluster.scaling import throughput
 from cluster.training import Training
-from tests.cluster.harness import TINY, rows_of
+from tests.cluster.harness import TINY, rows_of, status_of, steps_of
 
 SHAPES = "tasks.shapes=64x64x64,256x128x512,1024x1024x64,512x512x512"
 BARE = (SHAPES, "warmup.steps=0", "tasks.held_out=0", "evaluation.every=0", "compile.workers=2")
@@ -60,8 +63,6 @@ def on_the_card(kind, method, log):
     """A stand-in that notes when it used the GPU, and which it was shown."""
 
     def noted(self, *arguments):
-        import os
-
         start = time.time()
         result = getattr(kind, method)(self, *arguments)
         with log.open("a") as file:
@@ -91,3 +92,39 @@ def test_timing_has_its_card_alone(tmp_path, shared):
     rows = rows_of(run.path)
     assert max(row["staleness/max"] for row in rows) in (1, 2)
     assert all(row["batch/answers"] == 2 * 4 * row["batch/groups"] for row in rows)
+
+
+STAND_INS = {"learner": StandInLearner, "rollout": StandInRollout, "compile": StandInCompiler, "meter": StandInMeter}
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_usable(tmp_path):
+    def save_checkpoint(self, directory):
+        self.publish(directory)
+        if directory.name.endswith("4"):
+            raise OSError(28, "No space left on device")
+
+    settings = (*BARE, "train.steps=6", "run.checkpoint_every=2", "cluster.retries=0")
+    cramped = Cast(**STAND_INS | {"learner": tuned(StandInLearner, save_checkpoint=save_checkpoint)})
+    with pytest.raises(RunError, match="No space left"):
+        train(tmp_path / "run", *settings, cast=cramped)
+    assert (status_of(tmp_path / "run")["state"], steps_of(tmp_path / "run")) == ("failed", [1, 2, 3, 4])
+
+    run = train(tmp_path / "run", *settings, cast=Cast(**STAND_INS))
+    assert "Resuming from the checkpoint of step 2." in (run.logs / "driver.log").read_text()
+    assert steps_of(run.path) == [1, 2, 3, 4, 5, 6]
+
+
+def test_each_pool_follows_its_own_load(tmp_path):
+    limits = ("cluster.reward.max_replicas=2", "cluster.rollout.max_replicas=2", "cluster.autoscale_every_s=2")
+    sizes = ("train.steps=8", "train.groups=4", "train.group_size=4", "train.staleness=2", "rollout.replicas=2")
+    cast = Cast(**STAND_INS | {"meter": tuned(StandInMeter, latency_s=0.1)})
+    run = train(tmp_path / "run", *BARE, *limits, *sizes, "cluster.share_gpu=false", cast=cast, gpus=8)
+    log = (run.logs / "driver.log").read_text()
+    assert "The reward pool goes from 1 to 2" in log
+    assert "The rollout pool goes from 2 to 1" in log
+    assert "to 3 replicas" not in log
+
+
+def test_four_replicas_judge_more_than_two_could():
+    sizes = ("train.groups=8", "train.group_size=2", "train.staleness=1", "train.steps=4", "reward.replicas=4")
+    assert 2 / 0.5 < throughput(*sizes, reward_s=0.5) < 6 / 0.5

@@ -68,6 +68,7 @@ def test_an_override_takes_its_keys_type(override, value):
         ("cluster.share_gpu=maybe", "true or false"),
         ("reward.source=guess", "live or replay"),
         ("reward.judge.screen_calls=0", "reward.judge.screen_calls must be positive"),
+        ("tracking.uri=localhost:5000", "tracking.uri needs a scheme"),
         ("run.name=../up", "cannot name a folder"),
         ("rollout.form=source", "needs reward.source=live"),
     ],
