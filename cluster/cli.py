@@ -18,6 +18,7 @@ COMMANDS = {
     "fetch": "bring a remote run's kernels and policy here",
     "ui": "browse a run in MLflow",
     "doctor": "check this machine, or every node of a cluster",
+    "corpus": "build the text for pre-training, and for the references in prompts",
     "judge": "give the verdict on a kernel file or a saved answer",
     "tune": "find kernels for your shapes, without training",
     "export": "package tuned kernels as a wheel, .cu files or flashinfer-bench solutions",

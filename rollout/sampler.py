@@ -14,6 +14,16 @@ from rollout.episodes import Episode, Turn, judge_episodes
 from rollout.prompts import Prompt, Prompter
 
 
+def start_engine(base: str, policy: PolicyConfig, config: RolloutConfig, *, device: str) -> Engine:
+    if config.engine == "vllm":
+        from rollout.vllm_engine import VllmEngine
+
+        return VllmEngine(base, policy, config, device=device)
+    from rollout.transformers_engine import TransformersEngine
+
+    return TransformersEngine(base, policy, config, device=device)
+
+
 class Sampler:
     """What one rollout replica holds."""
 
@@ -24,13 +34,7 @@ class Sampler:
     def start(cls, base: str, policy: PolicyConfig, config: RolloutConfig, card: Card, *, device: str) -> "Sampler":
         """Starts the configured engine on `cpu` or `cuda`. `base` is what `create_policy` returned."""
         prompter = Prompter.load(base, policy, config, card)
-        if config.engine == "vllm":
-            from rollout.vllm_engine import VllmEngine
-
-            return cls(VllmEngine(base, policy, config, device=device), prompter)
-        from rollout.transformers_engine import TransformersEngine
-
-        return cls(TransformersEngine(base, policy, config, device=device), prompter)
+        return cls(start_engine(base, policy, config, device=device), prompter)
 
     def take_turn(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Adds a turn to each episode, with its candidate pending. Needs no judge, so judging can overlap it."""

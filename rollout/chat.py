@@ -1,0 +1,43 @@
+"""Text to tokens and back, in the model's chat template if it has one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rollout.vocabulary import ANSWER
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, stop_ids: Sequence[int] = ()) -> None:
+        if tokenizer.eos_token_id is None:
+            raise ValueError("the policy's tokenizer has no end token: set eos_token in its tokenizer_config.json")
+        self.tokenizer = tokenizer
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([tokenizer.eos_token_id, *stop_ids]))
+        self.compact: bool = ANSWER in tokenizer.get_added_vocab()
+        """The tokenizer is the small Llama's."""
+
+    @classmethod
+    def load(cls, base: str) -> "Chat":
+        """Loads the tokenizer of `base`, and no weights."""
+        from transformers import AutoTokenizer, GenerationConfig
+
+        stops: Any = None
+        with suppress(OSError):  # Chat models may end a turn with a token that only this optional file names.
+            stops = GenerationConfig.from_pretrained(base).eos_token_id
+        return cls(AutoTokenizer.from_pretrained(base), [stops] if isinstance(stops, int) else stops or [])
+
+    def encode_prompt(self, text: str) -> tuple[int, ...]:
+        if not self.tokenizer.chat_template:
+            return tuple(self.tokenizer.encode(text + (ANSWER if self.compact else "\n\nAnswer:\n")))
+        messages = [{"role": "user", "content": text}]
+        chat = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tuple(self.tokenizer.encode(chat, add_special_tokens=False))  # The template has put them in.
+
+    def encode_answers(self, answers: Sequence[str]) -> list[tuple[int, ...]]:
+        """Each answer's tokens, with the end token."""
+        rows = self.tokenizer(list(answers), add_special_tokens=False)["input_ids"] if answers else []
+        return [(*row, self.stop_ids[0]) for row in rows]
+
+    def decode_answer(self, token_ids: Sequence[int]) -> str:
+        kept = [token for token in token_ids if token not in self.stop_ids]
+        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
