@@ -1,1 +1,28 @@
-"""Half-precision matrix multiply kernels: families, schedules, compiler and launcher."""
+"""Half-precision matrix products for PyTorch, by kernels that were tuned for the card.
+
+    hgemm.matmul(a, b)          as torch.matmul
+    hgemm.linear(x, weight)     as torch.nn.functional.linear
+    hgemm.explain(a, b)         which kernel would run, and why
+    hgemm.patch(model)          makes a model's nn.Linear layers use hgemm.linear
+
+PyTorch is imported when one of these is first used, so that the schedules and the compiler stay light.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hgemm.functional import explain, linear, matmul
+    from hgemm.layers import patch, record_shapes, unpatch
+    from hgemm.runtime import use_table
+
+__all__ = ["explain", "linear", "matmul", "patch", "record_shapes", "unpatch", "use_table"]
+
+_MODULES = {"patch": "layers", "record_shapes": "layers", "unpatch": "layers", "use_table": "runtime"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'hgemm' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"hgemm.{_MODULES.get(name, 'functional')}"), name)
+    return value

@@ -64,7 +64,7 @@ def read_cache(code: str, arch: str) -> bytes | None:
 def write_cache(code: str, arch: str, cubin: bytes) -> None:
     """A full or read-only disk only costs a later compile."""
     with contextlib.suppress(OSError):
-        publish(cache_path(code, arch), cubin + hashlib.sha256(cubin).digest())
+        publish(cache_path(code, arch), cubin + hashlib.sha256(cubin).digest(), durable=False)
 
 
 def run_nvrtc(code: str, arch: str) -> bytes:

@@ -16,14 +16,16 @@ def read_text(path: Path) -> str:
     return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def publish(path: Path, data: bytes) -> None:
+def publish(path: Path, data: bytes, durable: bool = True) -> None:
+    """`durable` waits for the disk, which a cache that can tell a torn entry need not do."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -53,10 +53,13 @@ class Table:
     def nearby(self, gemm: Gemm, count: int) -> list[tuple[Gemm, Schedule]]:
         """The closest tuned shapes whose schedules can also compute `gemm`, the closest first."""
         found = []
-        for other in sorted(self.entries, key=lambda other: distance(gemm, other) + (other.layout != gemm.layout)):
+        for other in sorted(
+            self.entries,
+            key=lambda other: distance(gemm, other) + (other.layout != gemm.layout) + (other.dtype != gemm.dtype) / 8,
+        ):
             kernel = self.entries[other].kernel
             if isinstance(kernel, Schedule) and kernel.why_illegal(gemm, self.card) is None:
-                found.append((other, kernel))
+                found.append((other, replace(kernel, fixed=0)))
                 if len(found) == count:
                     break
         return found

@@ -1,5 +1,6 @@
 """The whole judge on one machine, with no Ray: a reward function for any trainer."""
 
+import logging
 import os
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,11 @@ from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule
 from reward.compiling import Build, Compiler
 from reward.measuring import Meter
-from reward.records import Candidate, Verdict
+from reward.records import Candidate, JudgeError, Verdict
 from reward.scoring import score
 from reward.tasks import HgemmTask, Task
+
+log = logging.getLogger(__name__)
 
 _REMEMBERED_VERDICTS = 100_000
 _BATCHES_AHEAD = 32
@@ -82,7 +85,11 @@ class LiveJudge:
                 pending.extend(planner.submit(submit, *batch) for batch in batches[index + _BATCHES_AHEAD :][:1])
                 outcomes = {each: future.result() for each, future in pending.popleft().result().items()}
                 builds = {each: build for each, build in outcomes.items() if isinstance(build, Build)}
-                yield dict(zip(builds, self.meter.screen(task, list(builds.values())), strict=True))
+                try:
+                    yield dict(zip(builds, self.meter.screen(task, list(builds.values())), strict=True))
+                except JudgeError as error:
+                    log.warning("%s is left out: %s", task.gemm.shape, str(error).rpartition("\n")[2])
+                    yield {}
 
     def rewards(self, shape: str | Gemm, sources: Sequence[str], config: ScoreConfig | None = None) -> list[float]:
         """The reward of each CUDA file for one product, such as `"4096x4096x1024"`."""

@@ -19,7 +19,7 @@ from reward.child import child_environment
 from reward.compiling import Build
 from reward.run_once import MARK
 
-_START_S, _EACH_S = 60, 30
+_START_S, _EACH_S = 30, 10
 _PREFIX = "========= "
 _DURATION = "gpu__time_duration.sum"
 _METRICS = {

@@ -8,7 +8,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from hgemm.driver import call, cuda
+from hgemm.driver import call, cuda, use_primary_context
 from hgemm.gemm import ELEMENT_BYTES, Gemm
 from hgemm.launcher import BoundCall, Module
 from reward.compiling import Build
@@ -31,8 +31,7 @@ def run_once(gemm: Gemm, build: Build) -> None:
 
 
 if __name__ == "__main__":
-    call(cuda.cuInit, 0)
-    call(cuda.cuCtxSetCurrent, call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, 0)))
+    use_primary_context(0)
     for job in pickle.loads(Path(sys.argv[1]).read_bytes()):
         run_once(*job)
         print(MARK, flush=True)

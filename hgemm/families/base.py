@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from hgemm.card import Card
@@ -47,8 +47,11 @@ class Schedule(ABC):
     family: ClassVar[str]
     CHOICES: ClassVar[Mapping[str, tuple[int, ...]]]
 
+    fixed: int = field(default=0, kw_only=True)
+    """Compiles M, N and K in. That saves a little on short kernels and costs a compile a shape, so it is optional."""
+
     def __post_init__(self) -> None:
-        for name, choices in self.CHOICES.items():
+        for name, choices in {**self.CHOICES, "fixed": (0, 1)}.items():
             if getattr(self, name) not in choices:
                 allowed = ", ".join(map(str, choices))
                 raise ValueError(f"{self.family} has no {name}={getattr(self, name)}: use one of {allowed}")
@@ -58,7 +61,8 @@ class Schedule(ABC):
         return {name: getattr(self, name) for name in self.CHOICES}
 
     def __str__(self) -> str:
-        return " ".join([self.family, *(f"{name}={value}" for name, value in self.parameters.items())])
+        words = [f"{name}={value}" for name, value in self.parameters.items()]
+        return " ".join([self.family, *words, *["fixed=1"] * self.fixed])
 
     def why_illegal(self, gemm: Gemm, card: Card) -> str | None:
         """Why this schedule cannot compute `gemm` on `card`, or None if it can."""
@@ -79,6 +83,10 @@ class Schedule(ABC):
     @abstractmethod
     def render(self, gemm: Gemm) -> str:
         """The candidate file."""
+
+    def _sizes(self, m: int, n: int, k: int) -> str:
+        """What an entry point passes on as M, N and K."""
+        return f"{m}, {n}, {k}" if self.fixed else "m, n, k"
 
     def _file(self, gemm: Gemm, launches: Sequence[str], constants: Mapping[str, int], entries: Sequence[str]) -> str:
         """Lays out a candidate: launch lines, the template's configuration, and entry points that call it."""

@@ -88,6 +88,6 @@ class Direct(Schedule):
         entry = (
             f"__launch_bounds__({self._threads}, 1)\n"
             f"gemm({POINTER_PARAMETERS}) {{\n"
-            "  Kernel::run(a, b, c, m, n, k);\n}"
+            f"  Kernel::run(a, b, c, {self._sizes(gemm.m, gemm.n, gemm.k)});\n}}"
         )
         return self._file(gemm, [launch], self.parameters, [entry])

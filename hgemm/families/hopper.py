@@ -1,5 +1,6 @@
 """Schedules of the Hopper family: TMA loads, WGMMA, and a producer warp feeding an mbarrier pipeline."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,7 +19,7 @@ class Hopper(Schedule):
     family: ClassVar[str] = "hopper"
     CHOICES: ClassVar[Mapping[str, tuple[int, ...]]] = {
         "m": (64, 128, 192, 256),
-        "n": (8, 16, 32, 64, 96, 128, 160, 192, 256),
+        "n": (8, 16, 32, 64, 96, 112, 128, 144, 160, 192, 224, 256),
         "k": (64, 128),
         "swap": (0, 1),
         "split": (1, 2, 3, 4, 6, 8, 16),
@@ -72,7 +73,7 @@ class Hopper(Schedule):
         """Columns in one TMA store, or 0 where results go straight from registers."""
         if self.swap or self.split > 1 or self.n < 32:
             return 0
-        return 64 if self.n % 64 == 0 else 32
+        return math.gcd(self.n, 64)
 
     @property
     def _pipeline_bytes(self) -> int:
@@ -110,7 +111,7 @@ class Hopper(Schedule):
     def why_unbuildable(self, card: Card) -> str | None:
         if card.capability != 90:
             return f"the hopper family needs compute capability 9.0, which {card.name} lacks"
-        if self._accumulators > self._register_budget or (self.m, self.n) == (192, 256):
+        if self._accumulators > self._register_budget or (self.m == 192 and self.n > 192):
             return f"a {self.m}x{self.n} tile does not fit in registers"
         if self._cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
             return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
@@ -191,12 +192,13 @@ class Hopper(Schedule):
             "store_slots": self._slots,
             "deferred": self._deferred,
         }
+        sizes = self._sizes(*((gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)), gemm.k)
         tensor_map = "const __grid_constant__ hgemm::TensorMap"
         entry = (
             f"__launch_bounds__({threads}, 1)\n"
             f"gemm({tensor_map} left, {tensor_map} right,\n"
             f"     {tensor_map if self._store_width else 'hgemm::Bits*'} c, int m, int n, int k, int group,\n"
             f"     unsigned char* workspace) {{\n"
-            "  Kernel::run(left, right, c, m, n, k, group, workspace);\n}"
+            f"  Kernel::run(left, right, c, {sizes}, {self.group if self.fixed else 'group'}, workspace);\n}}"
         )
         return self._file(gemm, [launch, workspace] if self.spread else [launch], constants, [entry])

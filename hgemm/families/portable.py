@@ -90,7 +90,7 @@ class Portable(Schedule):
         entries = [
             f"__launch_bounds__({threads})\n"
             f"gemm({POINTER_PARAMETERS}, float* parts, int group) {{\n"
-            "  Kernel::run(a, b, c, m, n, k, parts, group);\n}"
+            f"  Kernel::run(a, b, c, {self._sizes(gemm.m, gemm.n, gemm.k)}, parts, group);\n}}"
         ]
         if self.split > 1:
             launches += [

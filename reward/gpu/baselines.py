@@ -13,6 +13,9 @@ from nvmath.bindings import cublas, cublasLt
 
 from hgemm.gemm import Gemm
 
+Enqueue = Callable[[int], None]
+"""Takes the address of C."""
+
 WORKSPACE_BYTES = 64 << 20
 MAX_ALGORITHMS = 100
 
@@ -40,15 +43,12 @@ class Libraries:
         cublas.set_workspace(self._blas, self.workspace.data.ptr, WORKSPACE_BYTES)
         cublas.set_math_mode(self._blas, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
-    def cublas_call(self, gemm: Gemm, a: int, b: int, c: int, fp64: bool = False) -> Callable[[], None]:
+    def cublas_call(self, gemm: Gemm, a: int, b: int, fp64: bool = False) -> Enqueue:
         dtype, accumulator = ("fp64", "fp64") if fp64 else (gemm.dtype, gemm.accumulator)
-        (alpha, beta), kind = _alpha_beta(accumulator), _DATA_TYPES[dtype]
-        return partial(
-            cublas.gemm_ex,
-            *(self._blas, int(gemm.layout == "tn"), 0, gemm.n, gemm.m, gemm.k),
-            *(alpha, b, kind, gemm.dims["B"][1], a, kind, gemm.k, beta, c, kind, gemm.n),
-            *(_COMPUTE_TYPES[accumulator], _DEFAULT_ALGORITHM),
-        )
+        (alpha, beta), kind, compute = _alpha_beta(accumulator), _DATA_TYPES[dtype], int(_COMPUTE_TYPES[accumulator])
+        sizes = (int(gemm.layout == "tn"), 0, gemm.n, gemm.m, gemm.k)
+        run = partial(cublas.gemm_ex, self._blas, *sizes, alpha, b, kind, gemm.dims["B"][1], a, kind, gemm.k, beta)
+        return lambda c: run(c, kind, gemm.n, compute, _DEFAULT_ALGORITHM)
 
 
 class LtProduct:
@@ -79,15 +79,17 @@ class LtProduct:
         cublasLt.matmul_preference_destroy(preference)
         self.algorithms = range(int(count[0]))
 
-    def call(self, algorithm: int, a: int, b: int, c: int) -> Callable[[], None]:
+    @property
+    def identity(self) -> bytes:
+        """Changes with the library's version and with what it offers."""
+        return b"%d " % cublasLt.get_version() + self._results["algo"][: len(self.algorithms)].tobytes()
+
+    def call(self, algorithm: int, a: int, b: int) -> Enqueue:
         """Valid while this object lives."""
-        (alpha, beta), layouts = _alpha_beta(self.gemm.accumulator), self._layouts
-        return partial(
-            cublasLt.matmul,
-            *(self._libraries.lt, self._operation, alpha, b, layouts["B"], a, layouts["A"]),
-            *(beta, c, layouts["C"], c, layouts["C"], self._results.ctypes.data + algorithm * self._results.itemsize),
-            *(self._libraries.workspace.data.ptr, WORKSPACE_BYTES, 0),
-        )
+        (alpha, beta), (of_a, of_b, of_c) = _alpha_beta(self.gemm.accumulator), self._layouts.values()
+        chosen, workspace = self._results[algorithm:].ctypes.data, self._libraries.workspace.data.ptr
+        run = partial(cublasLt.matmul, self._libraries.lt, self._operation, alpha, b, of_b, a, of_a, beta)
+        return lambda c: run(c, of_c, c, of_c, chosen, workspace, WORKSPACE_BYTES, 0)
 
     def close(self) -> None:
         cublasLt.matmul_desc_destroy(self._operation)

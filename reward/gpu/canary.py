@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from functools import partial
 from typing import Any
 
 import cupy
@@ -9,8 +10,8 @@ import pynvml
 
 from hgemm.driver import call, cuda
 from hgemm.gemm import Gemm
+from hgemm.roofline import roofline_us
 from reward.gpu.harness import Harness
-from reward.roofline import roofline_us
 
 _PRODUCT = Gemm(4096, 4096, 2048)
 _CALLS = 48  # Long enough to span the time slices that another process would be given.
@@ -24,9 +25,9 @@ _THROTTLES = {0x08: "hardware slowdown", 0x20: "temperature", 0x40: "temperature
 
 class Canary:
     def __init__(self, harness: Harness) -> None:
-        inputs = harness.draw(_PRODUCT, "normal")
-        self._tensors = inputs.a, inputs.b, inputs.reference
-        self._product = harness.libraries.cublas_call(_PRODUCT, *(tensor.data.ptr for tensor in self._tensors))
+        self._inputs = inputs = harness.draw(_PRODUCT, "normal")
+        enqueue = harness.libraries.cublas_call(_PRODUCT, inputs.a.data.ptr, inputs.b.data.ptr)
+        self._product = partial(enqueue, inputs.reference.data.ptr)
         self._product()
         card = harness.card
         self._limit_us = roofline_us(_PRODUCT, card) / _LEAST_SHARE_OF_PEAK if card.peak_is_known else math.inf

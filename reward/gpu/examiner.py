@@ -11,12 +11,12 @@ from hgemm.driver import call, cuda
 from hgemm.gemm import Gemm
 from hgemm.launcher import BoundCall, Module
 from hgemm.plan import Launch
+from hgemm.roofline import impossible_below_us, roofline_us
 from reward.checks import find_fault
 from reward.compiling import Build
 from reward.gpu.fixtures import UNCHECKED, Fixture, Fixtures
 from reward.gpu.harness import Harness, Inputs, Outcome
 from reward.records import JudgeError, Verdict
-from reward.roofline import impossible_below_us, roofline_us
 
 # A speedup past either of the first two is measured again, and believed if the two agree within the third.
 SURPRISING_SPEEDUP = 3.0
@@ -113,7 +113,7 @@ class Examiner:
         return Verdict("ok", message, device_us, baseline_us, statistics.fmean(trial.deviations), share)
 
     def _confirm(self, trial: Trial, gemm: Gemm) -> tuple[float, float]:
-        rivals = [trial.fixture.baseline.call(*self._harness.abc)]
+        rivals = [self._harness.on_buffers(trial.fixture.baseline.call)]
         short = trial.fixture.baseline.device_us < SHORT_US
         repeats = self._config.short_confirm_calls if short else self._config.confirm_calls
         device_us, baseline_us = trial.race(rivals, repeats)
@@ -127,11 +127,11 @@ class Examiner:
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Joins (address, size) spans that touch, as most of a module's variables do."""
+    """Joins (address, size) spans that only padding parts, as is so for most of a module's variables."""
     merged: list[tuple[int, int]] = []
     for address, size in sorted(spans):
-        if merged and sum(merged[-1]) == address:
-            merged[-1] = merged[-1][0], merged[-1][1] + size
+        if merged and address - sum(merged[-1]) < 16:
+            merged[-1] = merged[-1][0], max(merged[-1][1], address + size - merged[-1][0])
         elif size:
             merged.append((address, size))
     return merged

@@ -1,16 +1,22 @@
 """What is worked out once for a product and kept: private inputs, tolerances, and cuBLASLt's fastest algorithm."""
 
+import contextlib
+import hashlib
+import json
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import get_args
 
 import cupy
 
+from hgemm.compiler import cache_directory
+from hgemm.files import publish
 from hgemm.gemm import Gemm, Layout
 from reward.checks import Distribution, Tolerance, find_fault
-from reward.gpu.baselines import LtProduct
+from reward.gpu.baselines import Enqueue, LtProduct
 from reward.gpu.harness import Harness, Inputs
 from reward.gpu.screener import tournament
 from reward.records import JudgeError
@@ -20,6 +26,7 @@ UNCHECKED = Tolerance(math.inf, math.inf)
 _SETS: tuple[Distribution, ...] = ("binary", "positive", "wide", "normal", "normal")
 _MEMORY_SHARE = 0.25
 _KEPT_BASELINES = 4096
+_LEADERS, _REMATCH_CALLS = 4, 5
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,8 @@ class Baseline:
     algorithm: int
     device_us: float
 
-    def call(self, a: int, b: int, c: int) -> Callable[[], None]:
-        return self.products[self.layout].call(self.algorithm, a, b, c)
+    def call(self, a: int, b: int) -> Enqueue:
+        return self.products[self.layout].call(self.algorithm, a, b)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,6 @@ class Fixtures:
 
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
-        self._abc = harness.abc
         self._sets: OrderedDict[Gemm, tuple[Inputs, ...]] = OrderedDict()
         self._baselines: dict[Gemm, Baseline] = {}
         self._budget_bytes = _MEMORY_SHARE * cupy.cuda.runtime.memGetInfo()[0]
@@ -75,8 +81,11 @@ class Fixtures:
 
     def intact(self, inputs: Inputs) -> bool:
         """Whether cuBLAS passes on these inputs. If not, the fault is the card's or ours, and no candidate's."""
-        (outcome,) = self._harness.run([(self._harness.libraries.cublas_call(inputs.gemm, *self._abc), inputs)])
+        (outcome,) = self._harness.run([(self._cublas(inputs.gemm), inputs)])
         return find_fault(outcome.audit, inputs.tolerance, inputs.distribution, inputs.gemm) is None
+
+    def _cublas(self, gemm: Gemm) -> Callable[[], None]:
+        return self._harness.on_buffers(partial(self._harness.libraries.cublas_call, gemm))
 
     def _forget_baseline(self, gemm: Gemm) -> None:
         for product in self._baselines.pop(gemm).products.values():
@@ -93,9 +102,7 @@ class Fixtures:
         sets = tuple(self._harness.draw(gemm, distribution) for distribution in _SETS)
         # The yardstick sums K in one piece, as the plainest honest kernel does.
         product = LtProduct(self._harness.libraries, gemm, split_k=False)
-        yardstick = (
-            product.call(0, *self._abc) if product.algorithms else self._harness.libraries.cublas_call(gemm, *self._abc)
-        )
+        yardstick = self._harness.on_buffers(partial(product.call, 0)) if product.algorithms else self._cublas(gemm)
         outcomes = self._harness.run([(yardstick, replace(inputs, tolerance=UNCHECKED)) for inputs in sets])
         product.close()
         for inputs, outcome in zip(sets, outcomes, strict=True):
@@ -110,13 +117,24 @@ def tune_baseline(harness: Harness, gemm: Gemm) -> Baseline:
     """B's bytes are read in both layouts. Normal values are normal either way, and only the time matters."""
     products = {layout: LtProduct(harness.libraries, replace(gemm, layout=layout)) for layout in get_args(Layout)}
     calls = {
-        (layout, algorithm): product.call(algorithm, *harness.abc)
+        (layout, algorithm): harness.on_buffers(partial(product.call, algorithm))
         for layout, product in products.items()
         for algorithm in product.algorithms
     }
     if not calls:
         raise JudgeError(f"cuBLASLt offers no algorithm for {gemm.shape}")
-    harness.fill(gemm, "normal", *harness.abc[:2])
-    times_us = tournament(harness, calls)
-    best = min(times_us, key=times_us.__getitem__)
+    harness.fill(gemm, "normal", *harness.addresses[:2])
+    # The leaders of an earlier race on this machine stand for all. They are timed again.
+    offered = b"".join(product.identity for product in products.values())
+    key = hashlib.sha256(f"{harness.card} {gemm.key}".encode() + offered).hexdigest()
+    memo = cache_directory() / "baselines" / f"{key[:32]}.json"
+    try:
+        leaders = [(layout, algorithm) for layout, algorithm in json.loads(memo.read_bytes())]
+        times_us = harness.race({leader: calls[leader] for leader in leaders}, _REMATCH_CALLS)
+        best = min(times_us, key=times_us.__getitem__)
+    except (OSError, ValueError, TypeError, KeyError):
+        times_us = tournament(harness, calls)
+        best, *others = sorted(times_us, key=times_us.__getitem__)[:_LEADERS]
+        with contextlib.suppress(OSError):
+            publish(memo, json.dumps([best, *others]).encode(), durable=False)
     return Baseline(products, *best, times_us[best])

@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -18,7 +19,7 @@ from hgemm.gemm import ELEMENT_BYTES, Gemm
 from hgemm.plan import BUFFERS
 from reward.checks import Audit, Distribution, Tolerance, input_scale
 from reward.gpu.arena import Island
-from reward.gpu.baselines import Libraries
+from reward.gpu.baselines import Enqueue, Libraries
 from reward.gpu.cupti import device_clock
 from reward.records import JudgeError
 
@@ -68,10 +69,9 @@ class Harness:
         self._kernels = {name: self._module.get_function(f"gemmsmith_{name}") for name in names}
         self._islands = {name: Island(device) for name in BUFFERS}
         a, b, c, workspace = (island.address for island in self._islands.values())
-        self.abc, self.addresses = (a, b, c), (a, b, c, workspace)
+        self.addresses = a, b, c, workspace
         self.random = random.Random()  # Seeded by the system, and out of any kernel's reach.
         self.libraries = Libraries()
-        self._clock = device_clock()
 
     def fit(self, gemm: Gemm, workspace_bytes: int = 0) -> None:
         """Sizes the buffers that calls are given."""
@@ -123,16 +123,22 @@ class Harness:
             times_us[who].append(us)
         return {who: statistics.median(times) for who, times in times_us.items()}
 
+    def on_buffers(self, library_call: Callable[[int, int], Enqueue]) -> Callable[[], None]:
+        """A library's call on the same A, B and C that candidates get."""
+        a, b, c, _ = self.addresses
+        return partial(library_call(a, b), c)
+
     def shuffled(self, contenders: Sequence[Contender], repeats: int) -> list[Contender]:
         """An order of calls in which each contender comes once in every round."""
         return [who for _ in range(repeats) for who in self.random.sample(contenders, len(contenders))]
 
     def _flush(self) -> None:
+        device_clock()  # Started on first use, as CUPTI slows every launch and would spoil the host clocks.
         self._launch("flush", self._flushed, np.uint64(self._flushed.size // 16))
 
     def _times_us(self, count: int) -> list[float]:
         call(cuda.cuCtxSynchronize)
-        times_us = self._clock.read_us()
+        times_us = device_clock().read_us()
         if len(times_us) != count or not all(times_us):
             raise JudgeError(f"CUPTI lost records: it timed {sum(map(bool, times_us))} of {count} calls")
         return times_us
@@ -152,9 +158,7 @@ class Harness:
         for row in range(0, gemm.m, rows):
             left = widened(a[row : row + rows])
             part = cupy.empty((len(left), gemm.n), np.float64)
-            self.libraries.cublas_call(
-                replace(gemm, m=len(left)), left.data.ptr, right.data.ptr, part.data.ptr, fp64=True
-            )()
+            self.libraries.cublas_call(replace(gemm, m=len(left)), left.data.ptr, right.data.ptr, True)(part.data.ptr)
             self._launch("narrow", reference[row : row + rows], part, np.uint64(part.size))
         return reference
 

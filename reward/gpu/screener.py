@@ -40,7 +40,7 @@ class Screener:
         while len(self._modules) > _KEPT_MODULES:
             self._modules.popitem(last=False)[1].unload()
         harness.fit(gemm, max(build.plan.workspace_bytes for build in builds))
-        harness.fill(gemm, "normal", *harness.abc[:2])
+        harness.fill(gemm, "normal", *harness.addresses[:2])
         times_us = tournament(harness, {index: self.bind(build) for index, build in enumerate(builds)})
         return [times_us[index] for index in range(len(builds))]
 

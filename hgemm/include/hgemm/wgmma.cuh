@@ -49,8 +49,10 @@ HGEMM_DEVICE void take_registers() {
 #define HGEMM_SUMS_N32 HGEMM_SUMS_N16, HGEMM_SUMS2(2)
 #define HGEMM_SUMS_N64 HGEMM_SUMS_N32, HGEMM_SUMS4(4)
 #define HGEMM_SUMS_N96 HGEMM_SUMS_N64, HGEMM_SUMS4(8)
-#define HGEMM_SUMS_N128 HGEMM_SUMS_N96, HGEMM_SUMS4(12)
-#define HGEMM_SUMS_N160 HGEMM_SUMS_N128, HGEMM_SUMS4(16)
+#define HGEMM_SUMS_N112 HGEMM_SUMS_N96, HGEMM_SUMS2(12)
+#define HGEMM_SUMS_N128 HGEMM_SUMS_N112, HGEMM_SUMS2(14)
+#define HGEMM_SUMS_N144 HGEMM_SUMS_N128, HGEMM_SUMS2(16)
+#define HGEMM_SUMS_N160 HGEMM_SUMS_N144, HGEMM_SUMS2(18)
 #define HGEMM_SUMS_N192 HGEMM_SUMS_N160, HGEMM_SUMS4(20)
 #define HGEMM_SUMS_N224 HGEMM_SUMS_N192, HGEMM_SUMS4(24)
 #define HGEMM_SUMS_N256 HGEMM_SUMS_N224, HGEMM_SUMS4(28)
@@ -59,8 +61,10 @@ HGEMM_DEVICE void take_registers() {
 #define HGEMM_NAMES_N32 HGEMM_NAMES_N16 ",%10,%11,%12,%13,%14,%15,%16,%17"
 #define HGEMM_NAMES_N64 HGEMM_NAMES_N32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
 #define HGEMM_NAMES_N96 HGEMM_NAMES_N64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"
-#define HGEMM_NAMES_N128 HGEMM_NAMES_N96 ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define HGEMM_NAMES_N160 HGEMM_NAMES_N128 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"
+#define HGEMM_NAMES_N112 HGEMM_NAMES_N96 ",%50,%51,%52,%53,%54,%55,%56,%57"
+#define HGEMM_NAMES_N128 HGEMM_NAMES_N112 ",%58,%59,%60,%61,%62,%63,%64,%65"
+#define HGEMM_NAMES_N144 HGEMM_NAMES_N128 ",%66,%67,%68,%69,%70,%71,%72,%73"
+#define HGEMM_NAMES_N160 HGEMM_NAMES_N144 ",%74,%75,%76,%77,%78,%79,%80,%81"
 #define HGEMM_NAMES_N192 HGEMM_NAMES_N160 ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
 #define HGEMM_NAMES_N224 HGEMM_NAMES_N192 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"
 #define HGEMM_NAMES_N256 HGEMM_NAMES_N224 ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
@@ -79,13 +83,16 @@ HGEMM_DEVICE void take_registers() {
 // warpgroup holds rows 16w to 16w + 15.
 template <class Element, bool kLeftKMajor, bool kRightKMajor, int kFragments>
 HGEMM_DEVICE void wgmma(Fragment (&sum)[kFragments], u64 left, u64 right, bool keep) {
-  static_assert(kFragments <= 2 || (kFragments % 4 == 0 && kFragments <= 32), "n is 8, 16, or a multiple of 32 to 256");
+  static_assert(kFragments <= 2 || kFragments == 14 || kFragments == 18 || (kFragments % 4 == 0 && kFragments <= 32),
+                "n is 8, 16, 112, 144, or a multiple of 32 up to 256");
   HGEMM_WGMMA(8, "%6", "%7, %8");
   HGEMM_WGMMA(16, "%10", "%11, %12");
   HGEMM_WGMMA(32, "%18", "%19, %20");
   HGEMM_WGMMA(64, "%34", "%35, %36");
   HGEMM_WGMMA(96, "%50", "%51, %52");
+  HGEMM_WGMMA(112, "%58", "%59, %60");
   HGEMM_WGMMA(128, "%66", "%67, %68");
+  HGEMM_WGMMA(144, "%74", "%75, %76");
   HGEMM_WGMMA(160, "%82", "%83, %84");
   HGEMM_WGMMA(192, "%98", "%99, %100");
   HGEMM_WGMMA(224, "%114", "%115, %116");

@@ -1,0 +1,130 @@
+"""Writes a table out as a wheel, as CUDA files, or as flashinfer-bench definitions and solutions."""
+
+import base64
+import hashlib
+import io
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import hgemm
+from hgemm.compiler import include_directories
+from hgemm.files import publish
+from hgemm.table import Table
+
+_PACKAGE = Path(hgemm.__file__).parent
+_VERSION = "0.1.0"
+# PyTorch's CUDA builds bring NVRTC and the CUDA headers.
+_REQUIREMENTS = ("torch>=2.11", "cuda-bindings>=12.9; sys_platform == 'linux'", "cuda-pathfinder>=1.8.4")
+_OWN_HEADER = re.compile(r"^#include <(hgemm/\w+\.cuh)>\n", re.MULTILINE)
+_FLASHINFER_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_FLASHINFER_ENTRY = """import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+import hgemm
+
+hgemm.use_table(Path(__file__).with_name("table.json"))
+
+
+def run(A, B, C):
+    hgemm.matmul(A, B.T, out=C)
+"""
+
+
+def _package_files(*suffixes: str) -> dict[str, bytes]:
+    paths = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in suffixes)
+    return {path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
+
+
+def write_wheel(table: Table, directory: Path) -> list[Path]:
+    """The `hgemm` package alone. The table's name sorts after the shipped ones, so its entries win."""
+    files = _package_files(".py", ".cuh", ".csv", ".json", ".typed") | {"hgemm/tables/user.json": table.to_bytes()}
+    # A version of its own for each content, so that pip replaces an earlier export.
+    version = f"{_VERSION}+t{hashlib.sha256(b''.join(files.values())).hexdigest()[:8]}"
+    info = f"hgemm-{version}.dist-info"
+    metadata = [
+        *("Metadata-Version: 2.4", "Name: hgemm", f"Version: {version}"),
+        f"Summary: Half-precision matrix multiply kernels, tuned for {table.card.name}",
+        *("License-Expression: Apache-2.0", "Requires-Python: >=3.11"),
+        *(f"Requires-Dist: {requirement}" for requirement in _REQUIREMENTS),
+    ]
+    files[f"{info}/METADATA"] = "\n".join([*metadata, ""]).encode()
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: gemmsmith\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = [
+        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b'=').decode()},{len(data)}"
+        for name, data in files.items()
+    ]
+    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,", ""]).encode()
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, data in files.items():
+            wheel.writestr(name, data)
+    publish(path := directory / f"hgemm-{version}-py3-none-any.whl", buffer.getvalue())
+    return [path]
+
+
+def write_sources(table: Table, directory: Path) -> list[Path]:
+    """One candidate file for each shape, and the headers that they include."""
+    paths, wanted = [], set()
+    for gemm, entry in table.entries.items():
+        source = entry.source(gemm)
+        times = f"{entry.device_us:.2f} us, {entry.speedup:.2f} times cuBLASLt tuned"
+        note = f"// {gemm.key} on {table.card.name}: {times}\n"
+        paths.append(directory / f"{gemm.key.replace('/', '_')}.cu")
+        publish(paths[-1], (note + source).encode(), durable=False)
+        wanted |= set(_OWN_HEADER.findall(source))
+    for header in (include_directories()[0] / "hgemm").glob("*.cuh") if wanted else ():
+        publish(directory / "include" / "hgemm" / header.name, header.read_bytes())
+    return paths
+
+
+def write_flashinfer(table: Table, directory: Path) -> list[Path]:
+    """A definition for each N and K, with M free, and a Python solution that carries `hgemm` and its entries."""
+    groups: dict[tuple[int, int, str], Table] = {}
+    for gemm, entry in table.entries.items():
+        if (gemm.layout, gemm.accumulator) == ("tn", "fp32"):
+            groups.setdefault((gemm.n, gemm.k, gemm.dtype), Table(table.card)).entries[gemm] = entry
+    if not groups:
+        raise ValueError("flashinfer-bench's GEMM is A @ B.T in fp32 accumulation, and the table has no such entry")
+    package = {name: data.decode() for name, data in _package_files(".py", ".cuh").items()}
+    paths = []
+    for (n, k, dtype), entries in groups.items():
+        name = f"gemm_n{n}_k{k}" + ("" if dtype == "fp16" else f"_{dtype}")
+        sources = package | {"main.py": _FLASHINFER_ENTRY, "table.json": entries.to_bytes().decode()}
+        documents = {
+            f"definitions/gemm/{name}.json": _definition(name, n, k, _FLASHINFER_TYPES[dtype]),
+            f"solutions/gemm/{name}/gemmsmith_{name}.json": _solution(name, table.card.name, sources),
+        }
+        for relative, document in documents.items():
+            paths.append(directory / relative)
+            publish(paths[-1], json.dumps(document, indent=2).encode(), durable=False)
+    return paths
+
+
+def _definition(name: str, n: int, k: int, dtype: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "op_type": "gemm",
+        "axes": {"M": {"type": "var"}, "N": {"type": "const", "value": n}, "K": {"type": "const", "value": k}},
+        "inputs": {"A": {"shape": ["M", "K"], "dtype": dtype}, "B": {"shape": ["N", "K"], "dtype": dtype}},
+        "outputs": {"C": {"shape": ["M", "N"], "dtype": dtype}},
+        "reference": "def run(A, B):\n    return A @ B.T\n",
+    }
+
+
+def _solution(name: str, card: str, sources: dict[str, str]) -> dict[str, Any]:
+    return {
+        "name": f"gemmsmith_{name}",
+        "definition": name,
+        "author": "gemmsmith",
+        "spec": {
+            "language": "python",
+            "target_hardware": [card],
+            "entry_point": "main.py::run",
+            "dependencies": ["cuda-bindings", "cuda-pathfinder"],
+            "destination_passing_style": True,
+        },
+        "sources": [{"path": path, "content": content} for path, content in sources.items()],
+    }

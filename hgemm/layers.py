@@ -1,0 +1,62 @@
+"""Puts `hgemm.linear` into a model, and finds out which shapes a model uses."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hgemm.files import publish
+from hgemm.functional import linear
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def patch(model: torch.nn.Module) -> int:
+    """Makes each plain `nn.Linear` use `hgemm.linear`, and returns how many. Parameters and hooks stay as they are.
+
+    Subclasses are left alone, as they have a `forward` of their own.
+    """
+    return _retype(model, torch.nn.Linear, Linear)
+
+
+def unpatch(model: torch.nn.Module) -> int:
+    return _retype(model, Linear, torch.nn.Linear)
+
+
+def _retype(model: torch.nn.Module, old: type[torch.nn.Module], new: type[torch.nn.Module]) -> int:
+    layers = [module for module in model.modules() if type(module) is old]
+    for layer in layers:
+        layer.__class__ = new
+    return len(layers)
+
+
+class Shapes(Counter[tuple[int, int, int]]):
+    """How many times each (M, N, K) was computed."""
+
+    def save(self, path: Path | str) -> None:
+        """Writes a file for `gemmsmith tune --shapes`."""
+        rows = (f"{m},{n},{k},{calls}\n" for (m, n, k), calls in self.most_common())
+        publish(Path(path), "".join(["m,n,k,calls\n", *rows]).encode())
+
+
+@contextmanager
+def record_shapes(model: torch.nn.Module) -> Iterator[Shapes]:
+    """Counts the products of the model's linear layers while the block runs, on any device."""
+    shapes = Shapes()
+
+    def count(layer: Any, _inputs: Any, output: torch.Tensor) -> None:
+        if output.numel() and layer.in_features:
+            shapes[output.numel() // layer.out_features, layer.out_features, layer.in_features] += 1
+
+    hooks = [layer.register_forward_hook(count) for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    try:
+        yield shapes
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,1 @@
+"""Ways to find a kernel for a shape without training."""

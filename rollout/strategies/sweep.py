@@ -1,0 +1,91 @@
+"""A local search over schedules, in which neighbouring shapes share what they find."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from hgemm.card import Card
+from hgemm.estimate import estimate_us
+from hgemm.gemm import Gemm
+from hgemm.schedules import Schedule, draw_schedule, neighbours
+from hgemm.table import Entry, Table
+
+Screen = Callable[[Sequence[tuple[Gemm, Sequence[Schedule]]]], Iterable[Mapping[Schedule, float]]]
+"""Rough times for each shape's schedules, in order. A shape that cannot be run gets none."""
+
+_POOL_DRAWS = 2000
+_NEARBY = 8
+_ALIKE = 3  # The most first guesses that may share a tile and a split, since the cost model errs by the tile.
+# From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.
+_HUGE = 2**38
+_HUGE_GUESSES = 6
+
+
+@dataclass
+class Sweep:
+    card: Card
+    screen: Screen
+    guesses: int = 24
+    families: Sequence[str] | None = None
+    best: dict[Gemm, Schedule] = field(default_factory=dict)
+    _tried: dict[Gemm, set[Schedule]] = field(default_factory=dict)
+
+    def start(self, gemms: Sequence[Gemm], known: Iterable[Schedule], seeds: Mapping[Gemm, Sequence[Schedule]]) -> None:
+        """Times each shape's `seeds`, and the cost model's favourites among `known` and many random schedules."""
+        rng = random.Random(0)
+        drawn = [draw_schedule(rng.choice(gemms), self.card, rng) for _ in range(_POOL_DRAWS)]
+        pools = [list(dict.fromkeys(filter(self._allowed, pool))) for pool in (known, drawn)]
+        batches = {}
+        for gemm in gemms:
+            count = min(self.guesses, _HUGE_GUESSES) if gemm.volume >= _HUGE else self.guesses
+            proven = self._guess(gemm, pools[0], 2 * count // 3)
+            batches[gemm] = [*seeds.get(gemm, ()), *proven, *self._guess(gemm, pools[1], count - len(proven))]
+        self._race(batches)
+
+    def improve(self) -> None:
+        """Tries the variations of each shape's best schedule, and the best of the shapes around it."""
+        table = Table(self.card, {gemm: Entry(schedule, "search", 1, 1) for gemm, schedule in self.best.items()})
+        self._race(
+            {
+                gemm: [*neighbours(best, gemm, self.card), *(other for _, other in table.nearby(gemm, _NEARBY))]
+                for gemm, best in self.best.items()
+                if gemm.volume < _HUGE
+            }
+        )
+
+    def specialise(self) -> None:
+        """Tries compiling the shape in, where a call is short enough for that to show."""
+        self._race({g: [replace(best, fixed=1)] for g, best in self.best.items() if g.size_class != "large"})
+
+    def _allowed(self, schedule: Schedule) -> bool:
+        return self.families is None or schedule.family in self.families
+
+    def _guess(self, gemm: Gemm, pool: Sequence[Schedule], count: int) -> list[Schedule]:
+        legal = (schedule for schedule in pool if schedule.why_illegal(gemm, self.card) is None)
+        kinds: Counter[tuple[object, ...]] = Counter()
+        chosen: list[Schedule] = []
+        for schedule in sorted(legal, key=lambda schedule: estimate_us(schedule, gemm, self.card)):
+            if len(chosen) >= count:
+                break
+            kind = (schedule.family, *(schedule.parameters[name] for name in ("m", "n", "split")))
+            kinds[kind] += 1
+            if kinds[kind] <= _ALIKE:
+                chosen.append(schedule)
+        return chosen
+
+    def _race(self, challengers: Mapping[Gemm, Sequence[Schedule]]) -> None:
+        batches = []
+        for gemm, schedules in challengers.items():
+            tried = self._tried.setdefault(gemm, set())
+            new = [
+                each
+                for each in dict.fromkeys(schedules)
+                if each not in tried and self._allowed(each) and each.why_illegal(gemm, self.card) is None
+            ]
+            tried.update(new)
+            if new:
+                batches.append((gemm, [*([self.best[gemm]] if gemm in self.best else []), *new]))
+        for (gemm, _), times_us in zip(batches, self.screen(batches), strict=True):
+            if times_us:
+                self.best[gemm] = min(times_us, key=times_us.__getitem__)
