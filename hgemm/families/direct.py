@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from hgemm.card import Card
@@ -34,11 +35,11 @@ class Direct(Schedule):
     split: int
     """Blocks of a cluster that share a tile's K range."""
 
-    @property
+    @cached_property
     def _threads(self) -> int:
         return 32 * self.wide * self.deep
 
-    @property
+    @cached_property
     def _registers(self) -> int:
         """Accumulators, operands, row pointers and the rest."""
         return (self.m * self.n + (self.m + self.n) * self.k // 2) // 32 + (self.m + self.n) // 4 + 24

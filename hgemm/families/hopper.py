@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from hgemm.card import H100, Card
@@ -46,60 +47,60 @@ class Hopper(Schedule):
     """0 gives each tile a block. Otherwise blocks persist, and walk bands of this many tile rows."""
     stages: int
 
-    @property
+    @cached_property
     def _consumers(self) -> int:
         return {64: 1, 128: 2, 192: 3, 256: 2}[self.m]
 
-    @property
+    @cached_property
     def _accumulators(self) -> int:
         return self.m * self.n // (128 * self._consumers)
 
-    @property
+    @cached_property
     def _register_budget(self) -> int:
         """What a consumer thread can spend on results, with the rest kept for addresses and loop state."""
         return 128 if self._consumers == 3 else 192
 
-    @property
+    @cached_property
     def _deferred(self) -> bool:
         """Whether a finished tile, rounded, fits in registers beside the next tile's accumulators."""
         return self.group > 0 and self._store_width > 0 and self._accumulators * 3 // 2 <= self._register_budget
 
-    @property
+    @cached_property
     def _trades_registers(self) -> bool:
         return self._consumers > 1 and self._accumulators * (3 if self._deferred else 2) // 2 > 80
 
-    @property
+    @cached_property
     def _store_width(self) -> int:
         """Columns in one TMA store, or 0 where results go straight from registers."""
         if self.swap or self.split > 1 or self.n < 32:
             return 0
         return math.gcd(self.n, 64)
 
-    @property
+    @cached_property
     def _pipeline_bytes(self) -> int:
         return self.stages * (self.m + self.n) * self.k * 2
 
-    @property
+    @cached_property
     def _slot_bytes(self) -> int:
         """One staging slot for each consumer warp."""
         return 4 * self._consumers * 16 * self._store_width * 2
 
-    @property
+    @cached_property
     def _slots(self) -> int:
         if not self._store_width:
             return 0
         room = H100.shared_bytes - _BARRIER_BYTES - self._pipeline_bytes
         return max(1, min(self.m * self.n * 2, room) // self._slot_bytes)
 
-    @property
+    @cached_property
     def _cluster_depth(self) -> int:
         return 1 if self.spread else self.split
 
-    @property
+    @cached_property
     def _inbox_bytes(self) -> int:
         return cdiv(self.m * self.n // 128, self.split) * self.split * 512
 
-    @property
+    @cached_property
     def _shared_bytes(self) -> int:
         inbox = self._inbox_bytes if self._cluster_depth > 1 else 0
         return self._pipeline_bytes + self._slots * self._slot_bytes + inbox + _BARRIER_BYTES

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from hgemm.card import Card
@@ -32,7 +33,7 @@ class Portable(Schedule):
     """Tiles are numbered down bands of this many tile rows, so that neighbours share operands in L2."""
     stages: int
 
-    @property
+    @cached_property
     def _warps_m(self) -> int | None:
         """How many of the warps go down the tile: whichever makes a warp's share squarest."""
         options = [
@@ -42,7 +43,7 @@ class Portable(Schedule):
         ]
         return min(options, key=lambda down: self.m // down + self.n * down // self.warps, default=None)
 
-    @property
+    @cached_property
     def _shared_bytes(self) -> int:
         return self.stages * (self.m + self.n) * self.k * 2
 

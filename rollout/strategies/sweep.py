@@ -14,7 +14,7 @@ from hgemm.table import Entry, Table
 Screen = Callable[[Sequence[tuple[Gemm, Sequence[Schedule]]]], Iterable[Mapping[Schedule, float]]]
 """Rough times for each shape's schedules, in order. A shape that cannot be run gets none."""
 
-_POOL_DRAWS = 2000
+_POOL_DRAWS = 1200
 _NEARBY = 8
 _ALIKE = 3  # The most first guesses that may share a tile and a split, since the cost model errs by the tile.
 # From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.
@@ -35,7 +35,7 @@ class Sweep:
         """Times each shape's `seeds`, and the cost model's favourites among `known` and many random schedules."""
         rng = random.Random(0)
         drawn = [draw_schedule(rng.choice(gemms), self.card, rng) for _ in range(_POOL_DRAWS)]
-        pools = [list(dict.fromkeys(filter(self._allowed, pool))) for pool in (known, drawn)]
+        pools = [[each for each in dict.fromkeys(pool) if self._allowed(each)] for pool in (known, drawn)]
         batches = {}
         for gemm in gemms:
             count = min(self.guesses, _HUGE_GUESSES) if gemm.volume >= _HUGE else self.guesses
@@ -59,10 +59,11 @@ class Sweep:
         self._race({g: [replace(best, fixed=1)] for g, best in self.best.items() if g.size_class != "large"})
 
     def _allowed(self, schedule: Schedule) -> bool:
-        return self.families is None or schedule.family in self.families
+        wanted = self.families is None or schedule.family in self.families
+        return wanted and schedule.why_unbuildable(self.card) is None
 
     def _guess(self, gemm: Gemm, pool: Sequence[Schedule], count: int) -> list[Schedule]:
-        legal = (schedule for schedule in pool if schedule.why_illegal(gemm, self.card) is None)
+        legal = (schedule for schedule in pool if schedule.why_unfit(gemm) is None)
         kinds: Counter[tuple[object, ...]] = Counter()
         chosen: list[Schedule] = []
         for schedule in sorted(legal, key=lambda schedule: estimate_us(schedule, gemm, self.card)):
@@ -81,7 +82,7 @@ class Sweep:
             new = [
                 each
                 for each in dict.fromkeys(schedules)
-                if each not in tried and self._allowed(each) and each.why_illegal(gemm, self.card) is None
+                if each not in tried and self._allowed(each) and each.why_unfit(gemm) is None
             ]
             tried.update(new)
             if new:
