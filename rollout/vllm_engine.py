@@ -46,6 +46,8 @@ class VllmEngine:
         if self._on_gpu:
             options |= {"gpu_memory_utilization": config.gpu_memory_share, "enable_sleep_mode": True}
         else:
+            # After part of a prompt, vLLM winds back the request's seeded generator, which only a GPU's can do.
+            options |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(policy.context_tokens, 4096)}
             os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         if config.tensor_parallel == 1:
