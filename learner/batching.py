@@ -28,6 +28,8 @@ class MicroBatch:
     """[distinct masks, vocabulary]. Row 0 forbids nothing."""
     weight: float
     """1, or 0 for padding."""
+    position_ids: Tensor | None = None
+    """[samples, length], if any sample is packed. transformers keeps attention within each run that starts at 0."""
 
 
 def plan_micro_batches(samples: Sequence[Sample], ranks: int, max_tokens: int) -> list[list[list[Sample]]]:
@@ -80,4 +82,10 @@ def collate(samples: Sequence[Sample], vocab_size: int, device: torch.device) ->
         mask_rows=torch.tensor(mask_rows, dtype=torch.long, device=device),
         forbidden=forbidden.to(device),
         weight=weight,
+        position_ids=_position_ids(samples, length).to(device) if any(sample.packed for sample in samples) else None,
     )
+
+
+def _position_ids(samples: Sequence[Sample], length: int) -> Tensor:
+    runs = [(*(sample.packed or [len(sample.token_ids)]), length) for sample in samples]  # The last is the padding.
+    return torch.stack([torch.cat([torch.arange(count) for count in counts])[:length] for counts in runs])

@@ -64,14 +64,26 @@ class Learner:
         self._reference: nn.Module | None = None
         self._offloaded = False
 
-    def supervised_step(self, samples: Sequence[Sample]) -> StepReport:
-        """One update on the samples' likelihood."""
+    def supervised_step(self, samples: Sequence[Sample], learning_rate: float | None = None) -> StepReport:
+        """One update on the samples' likelihood, by default at the config's supervised rate."""
 
         def losses(batch: MicroBatch) -> TokenLosses:
             logprobs, entropy = self._engine.forward(batch)
             return supervised_loss(logprobs, entropy)
 
-        return self._report([self._update(self._trainable(samples), losses, self._config.supervised_learning_rate)])
+        learning_rate = learning_rate or self._config.supervised_learning_rate
+        return self._report([self._update(self._trainable(samples), losses, learning_rate)])
+
+    def validation_loss(self, samples: Sequence[Sample]) -> float:
+        """The mean loss of the samples' trained tokens, in nats. Nothing is updated."""
+        samples = self._trainable(samples)
+        self._wake()
+        total = torch.zeros((), device=self._device)
+        with torch.no_grad():
+            for batch in self._micro_batches(samples):
+                total -= self._engine.forward(batch)[0].sum() * batch.weight
+        dist.all_reduce(total)
+        return total.item() / sum(sum(sample.loss_mask) for sample in samples)
 
     def grpo_step(self, samples: Sequence[Sample], progress: float = 0.0) -> StepReport:
         """Updates the policy from scored samples. `progress` is the share of the run that is done, for annealing."""
@@ -152,6 +164,10 @@ class Learner:
             raise ValueError(f"a token id is outside the policy's {self._vocab_size}: was it another tokenizer's?")
         return trainable
 
+    def _micro_batches(self, samples: Sequence[Sample]) -> Iterator[MicroBatch]:
+        for share in plan_micro_batches(samples, self._config.ranks, self._config.micro_batch_tokens)[self._rank]:
+            yield collate(share, self._vocab_size, self._device)
+
     def _update(
         self, samples: Sequence[Sample], losses_of: Callable[[MicroBatch], TokenLosses], learning_rate: float
     ) -> dict[str, float]:
@@ -159,8 +175,7 @@ class Learner:
         self._wake()
         tokens = sum(sum(sample.loss_mask) for sample in samples)
         sums: dict[str, Tensor] = {}
-        for share in plan_micro_batches(samples, self._config.ranks, self._config.micro_batch_tokens)[self._rank]:
-            batch = collate(share, self._vocab_size, self._device)
+        for batch in self._micro_batches(samples):
             losses = losses_of(batch)
             self._engine.backward(losses.loss.sum() * (batch.weight / tokens))
             for name, values in {"loss": losses.loss, **losses.figures}.items():

@@ -21,7 +21,8 @@ class TokenScorer(nn.Module):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """[2, trained]: each trained token's log-probability, and the entropy of the choice that it came from."""
-        hidden = self.decoder(input_ids=batch.input_ids, use_cache=False).last_hidden_state
+        packing = {} if batch.position_ids is None else {"position_ids": batch.position_ids}
+        hidden = self.decoder(input_ids=batch.input_ids, use_cache=False, **packing).last_hidden_state
         scores: Tensor = self.head(hidden.flatten(0, 1)[batch.positions], batch)
         return scores
 

@@ -18,12 +18,16 @@ class Sample:
     temperature: float = 1.0
     advantage: float = 0.0
     policy_version: int = 0
+    packed: tuple[int, ...] = ()
+    """The lengths of the texts that were packed into this sample, if it holds several. None attends to another."""
 
     def __post_init__(self) -> None:
         if len(self.loss_mask) != len(self.token_ids):
             raise ValueError(f"loss_mask has {len(self.loss_mask)} entries for {len(self.token_ids)} tokens")
         if not self.token_ids or self.loss_mask[0]:
             raise ValueError("a sample must start with a token that is not trained: nothing predicts the first")
+        if self.packed and (min(self.packed) < 1 or sum(self.packed) != len(self.token_ids)):
+            raise ValueError(f"texts of {self.packed} tokens do not make a sample of {len(self.token_ids)}")
         if not self.temperature > 0:
             raise ValueError(f"temperature must be positive, not {self.temperature}: greedy answers are not trained")
         trained = self.trained_ids
@@ -60,6 +64,25 @@ class Sample:
     @property
     def trained_ids(self) -> list[int]:
         return [token for token, trained in zip(self.token_ids, self.loss_mask, strict=True) if trained]
+
+
+def pack(samples: Sequence[Sample], max_tokens: int) -> list[Sample]:
+    """Joins supervised samples into few of at most `max_tokens`: the longest first, each where it first fits."""
+    bins: list[list[Sample]] = []
+    for sample in sorted(samples, key=lambda sample: -len(sample.token_ids)):
+        room = max_tokens - len(sample.token_ids)
+        if found := next((held for held in bins if sum(len(each.token_ids) for each in held) <= room), None):
+            found.append(sample)
+        else:
+            bins.append([sample])
+    return [
+        Sample(
+            token_ids=tuple(token for sample in held for token in sample.token_ids),
+            loss_mask=tuple(flag for sample in held for flag in sample.loss_mask),
+            packed=tuple(len(sample.token_ids) for sample in held),
+        )
+        for held in bins
+    ]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from configs.learner import LearnerConfig
 from configs.policy import PolicyConfig
-from learner.samples import Sample
+from learner.samples import Sample, pack
 from rollout.policy import create_policy
 from tests.learner.ranks import Ranks, buffer_types, device_ordinal, weights_held
 
@@ -243,3 +243,21 @@ def test_bad_requests_are_refused_clearly(groups, base, samples, tmp_path):
         one.call("grpo_step", [Sample.from_answer([1], [2])])
     with pytest.raises(ValueError, match="another tokenizer"):
         one.call("supervised_step", [Sample.from_answer([1], [10**6])])
+
+
+def test_packed_texts_do_not_see_each_other(groups, base, tmp_path):
+    rng = random.Random(0)
+    texts = [Sample.from_answer(rng.choices(range(256), k=3), rng.choices(range(256), k=n)) for n in (2, 9, 5, 14, 1)]
+    packed = pack(texts, 25)
+    assert [sample.packed for sample in packed] == [(17, 8), (12, 5, 4)]
+    model = AutoModelForCausalLM.from_pretrained(base)
+    expected = -torch.cat([token_scores(model, text)[0] for text in texts]).mean().item()
+
+    ranks = groups["two"]
+    ranks.start(base, POLICY, replace(CONFIG, zero_stage=3, activation_checkpointing=True), tmp_path / "reference")
+    assert ranks.call("validation_loss", packed) == pytest.approx(expected, abs=1e-5)
+    assert ranks.call("validation_loss", pack(texts, 100)) == pytest.approx(expected, abs=1e-5)  # One rank is idle.
+    assert ranks.call("validation_loss", [replace(s, packed=()) for s in packed]) != pytest.approx(expected, abs=1e-4)
+    report = ranks.call("supervised_step", packed, 1e-2)
+    assert (report.metrics["loss"], report.metrics["learning_rate"]) == (pytest.approx(expected, abs=1e-5), 1e-2)
+    assert ranks.call("validation_loss", packed) < expected - 0.05
