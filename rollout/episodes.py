@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from reward.records import Candidate, Judge, Verdict
 from reward.tasks import Task
+from rollout.corpus.store import Piece
 from rollout.engine import Completion
 
 
@@ -14,6 +15,8 @@ class Exemplar:
 
     candidate: Candidate
     verdict: Verdict | None = None
+    measured_on: str | None = None
+    """The shape that the verdict is for, if it is not the episode's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,7 @@ class Turn:
     verdict: Verdict | None = None
     """None while the candidate waits for a judge."""
     dropped_context: int = 0
-    """How many exemplars and earlier turns were left out for the prompt to fit."""
+    """How many references, exemplars and earlier turns were left out for the prompt to fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Episode:
     """The lines that the grammar allows, such as those a replay holds. None is every legal schedule."""
     exemplars: tuple[Exemplar, ...] = ()
     """The most useful first. An `edit` answer changes the first, or a starter kernel if there is none."""
+    references: tuple[Piece, ...] = ()
+    """From a corpus, the most useful first."""
     turns: tuple[Turn, ...] = ()
 
     @property

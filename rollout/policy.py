@@ -8,6 +8,7 @@ from typing import Any
 
 import hgemm
 from configs.policy import PolicyConfig
+from rollout.starters import templates
 from rollout.vocabulary import build_tokenizer, size_words
 
 # A size's embedding is a set of waves over its logarithm, in radians an octave.
@@ -18,19 +19,24 @@ def create_policy(config: PolicyConfig, directory: Path, texts: Iterable[str] | 
     """The name or folder of the starting model: the `base` that learners and samplers load.
 
     A small Llama is written to `directory`, unless it is there already. Its tokenizer learns from `texts`, by default
-    the project's CUDA headers. Raises `ValueError` for a model that cannot be found.
+    the project's CUDA. Raises `ValueError` for a model that cannot be found.
     """
     if config.model is not None:
         return _find_model(config.model, config.context_tokens)
     if not directory.exists():
-        headers = sorted(Path(hgemm.__file__).parent.rglob("*.cuh"))
-        tokenizer = build_tokenizer([path.read_text() for path in headers] if texts is None else texts, config.merges)
+        tokenizer = small_tokenizer(config, texts)
         staging = directory.with_name(f".{directory.name}.partial")
         shutil.rmtree(staging, ignore_errors=True)
         _small_llama(config, tokenizer).save_pretrained(staging)
         tokenizer.save_pretrained(staging)
         staging.rename(directory)
     return str(directory.resolve())
+
+
+def small_tokenizer(config: PolicyConfig, texts: Iterable[str] | None = None) -> Any:
+    if texts is None:
+        texts = [path.read_text() for path in sorted(Path(hgemm.__file__).parent.rglob("*.cuh"))] + templates()
+    return build_tokenizer(texts, config.merges)
 
 
 def _find_model(name: str, context_tokens: int) -> str:
@@ -51,12 +57,11 @@ def _find_model(name: str, context_tokens: int) -> str:
     return base
 
 
-def _small_llama(config: PolicyConfig, tokenizer: Any) -> Any:
-    import torch
+def small_architecture(config: PolicyConfig, tokenizer: Any) -> Any:
     import transformers
 
     library: Any = transformers
-    architecture = library.LlamaConfig(
+    return library.LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=config.hidden_size,
         intermediate_size=3 * config.hidden_size,
@@ -67,9 +72,16 @@ def _small_llama(config: PolicyConfig, tokenizer: Any) -> Any:
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
+
+
+def _small_llama(config: PolicyConfig, tokenizer: Any) -> Any:
+    import torch
+    import transformers
+
+    library: Any = transformers
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(config.seed)
-        model = library.LlamaForCausalLM(architecture)
+        model = library.LlamaForCausalLM(small_architecture(config, tokenizer))
         # Like sizes start with like embeddings, far larger than training will move them. A size that was never
         # trained on then reads as lying between its neighbours, and not as noise.
         for words in size_words().values():

@@ -1,19 +1,18 @@
 """Supervised examples that teach the answer's format, and nothing about speed."""
 
+import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hgemm.card import Card
 from hgemm.schedules import Schedule, draw_schedule, parse_schedule
-from reward.records import Candidate
 from reward.tasks import Task
 from rollout.edits import edits_between
 from rollout.episodes import Episode, Exemplar
 from rollout.prompts import Prompter
+from rollout.starters import outline
 from rollout.wording import fenced
-
-_DRAWS_FOR_A_NEIGHBOUR = 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def warmup_examples(
     seed: int,
     schedules: Mapping[Task, Sequence[str]] | None = None,
 ) -> list[Example]:
-    """Answers made from legal schedules drawn at random, or from each task's lines in `schedules`.
+    """`schedule` answers: legal schedules drawn at random, or from each task's lines in `schedules`.
 
     Give each step its own seed. The prompter is `Prompter.load(base, policy, rollout, card)`, or a sampler's.
     """
@@ -39,19 +38,40 @@ def warmup_examples(
     prompts, answers = [], []
     for task in rng.choices(tasks, k=count):
         lines = None if schedules is None else schedules.get(task, ())
-        schedule = _draw(task, prompter.card, lines, rng)
-        exemplars: tuple[Exemplar, ...] = ()
-        if prompter.config.form == "edit":
-            others = [_draw(task, prompter.card, lines, rng) for _ in range(_DRAWS_FOR_A_NEIGHBOUR)]
-            base = min(others, key=lambda other: _distance(other, schedule))
-            exemplars = (Exemplar(Candidate(base.render(task.gemm), str(base))),)
-        prompt = prompter.prompt(Episode(task=task, seed=seed, exemplars=exemplars))
-        prompts.append(prompt.token_ids)
-        if prompt.base is not None:
-            answers.append("\n".join(map(str, edits_between(prompt.base, schedule.render(task.gemm)))))
-        else:
-            answers.append(str(schedule) if prompter.config.form == "schedule" else fenced(schedule.render(task.gemm)))
+        answers.append(str(_draw(task, prompter.card, lines, rng)))
+        prompts.append(prompter.prompt(Episode(task=task, seed=seed)).token_ids)
+    return _examples(prompter, prompts, answers)
 
+
+def kernel_examples(
+    prompter: Prompter, starters: Mapping[Task, Sequence[Exemplar]], count: int, seed: int, exemplars: int
+) -> list[Example]:
+    """`source` or `edit` answers, made from the starter kernels that the judge found correct for each task.
+
+    The answer is one of them at random, and need not be faster than those that the prompt shows.
+    """
+    editing = prompter.config.form == "edit"
+    tasks = [task for task, kernels in starters.items() if (_siblings(kernels) if editing else kernels)]
+    if not tasks:
+        needed = "two correct starter kernels of one design" if editing else "a correct starter kernel"
+        raise ValueError(f"the warm-up needs a task with {needed}: raise train.starters, or set warmup.steps=0")
+    rng = random.Random(seed)
+    prompts, answers = [], []
+    for task in rng.choices(tasks, k=count):
+        *first, target = rng.choice(_siblings(starters[task])) if editing else [rng.choice(starters[task])]
+        others = [kernel for kernel in starters[task] if kernel != target and kernel not in first]
+        drawn = rng.sample(others, max(0, min(len(others), exemplars - len(first))))
+        shown = [*first, *sorted(drawn, key=_speedup, reverse=True)]
+        prompt = prompter.prompt(Episode(task=task, seed=seed, exemplars=tuple(shown)))
+        source = target.candidate.source
+        code = fenced(source) if prompt.base is None else "\n".join(map(str, edits_between(prompt.base, source)))
+        prompts.append(prompt.token_ids)
+        seen = shown[: len(shown) - prompt.dropped_context]
+        answers.append(code if prompter.chat.compact else f"{_reasoning(seen, target)}\nCode:\n{code}")
+    return _examples(prompter, prompts, answers)
+
+
+def _examples(prompter: Prompter, prompts: Sequence[tuple[int, ...]], answers: Sequence[str]) -> list[Example]:
     encoded = prompter.encode_answers(answers)
     if (longest := max(map(len, encoded), default=0)) > prompter.config.max_answer_tokens:
         raise ValueError(f"a warm-up answer takes {longest} tokens: raise rollout.max_answer_tokens above that")
@@ -66,6 +86,21 @@ def _draw(task: Task, card: Card, lines: Sequence[str] | None, rng: random.Rando
     return parse_schedule(rng.choice(lines))
 
 
-def _distance(one: Schedule, other: Schedule) -> tuple[bool, bool, int]:
-    """Least for a different schedule of the same family that shares the most values."""
-    return one == other, one.family != other.family, len(set(str(one).split()) - set(str(other).split()))
+def _siblings(kernels: Sequence[Exemplar]) -> list[tuple[Exemplar, Exemplar]]:
+    pairs = itertools.permutations(kernels, 2)
+    return [(one, other) for one, other in pairs if outline(one.candidate)[0] == outline(other.candidate)[0]]
+
+
+def _speedup(kernel: Exemplar) -> float:
+    return (kernel.verdict and kernel.verdict.speedup) or 0.0
+
+
+def _reasoning(shown: Sequence[Exemplar], target: Exemplar) -> str:
+    """Fills the first two parts of an answer from the files and their scores, so that the policy keeps writing them."""
+    analysis = "There is no measured kernel to compare with."
+    if shown:
+        fastest = max(shown, key=_speedup)
+        design, sizes = outline(fastest.candidate)
+        analysis = f"The fastest kernel reaches {_speedup(fastest):.2f} times the baseline with {sizes}. {design}"
+    design, sizes = outline(target.candidate)
+    return f"Analysis: {analysis}\nDesign: {design} It uses {sizes}."

@@ -1,54 +1,68 @@
 """The text of prompts, for a pretrained model and for the small Llama."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from configs.rollout import Form, RolloutConfig
 from hgemm.card import Card
 from hgemm.schedules import FAMILIES
 from reward.records import Verdict
 from reward.tasks import Task
+from rollout.corpus.store import Piece
 from rollout.episodes import Exemplar, Turn
 from rollout.vocabulary import describe
 
 MAX_QUOTED_CHARACTERS = 600
 
-_FILE_RULES = """The file holds device code only, and is compiled by NVRTC. A comment says how to launch it:
+_FILE_RULES = """The file holds device code only, is compiled by NVRTC, and may use inline PTX, WMMA, CuTe and the \
+<hgemm/...> headers. A comment says how to launch it, and may add smem=BYTES, cluster=(...) and args=(...):
 // launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
 extern "C" __global__ void gemm(const __half* a, const __half* b, __half* c, int m, int n, int k)"""
+_PARTS = """Answer in three parts.
+Analysis: briefly, why the faster of any kernels below is faster, and what still limits it.
+Design: briefly, what you will do to beat it.
+Code: """
 _MENU = "\n".join(
     " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
     for name, family in FAMILIES.items()
 )
 _INSTRUCTIONS: dict[Form, str] = {
     "schedule": f"Give the fastest schedule in one line: a kernel family ({', '.join(FAMILIES)}), then its parameters.",
-    "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n"
-    "Say briefly what limits speed and how your design answers it, then give the whole file in one code fence.",
-    "edit": "Make the CUDA file below faster, and keep it correct. Say briefly how, then give one block a change:\n"
+    "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n{_PARTS}the whole file, in one code fence.",
+    "edit": f"Make the last CUDA file below faster, and keep it correct. {_PARTS}one block for each change:\n"
     "<<<<<<< SEARCH\nlines that occur once in the file\n=======\nthe lines to put in their place\n>>>>>>> REPLACE",
 }
 
 
-def full_prompt(
-    task: Task,
-    card: Card,
-    config: RolloutConfig,
-    exemplars: Sequence[Exemplar],
-    turns: Sequence[Turn],
-    base: Exemplar | None,
-) -> str:
+@dataclass(frozen=True)
+class Context:
+    """What a prompt shows beside its task."""
+
+    references: Sequence[Piece] = ()
+    exemplars: Sequence[Exemplar] = ()
+    turns: Sequence[Turn] = ()
+    base: Exemplar | None = None
+    """The file to edit."""
+
+
+def full_prompt(task: Task, card: Card, config: RolloutConfig, context: Context) -> str:
     """What is the same for every task comes first, where a prefix cache can keep it."""
     parts = [_INSTRUCTIONS[config.form]]
     if config.form == "schedule" and not config.grammar:  # Under a grammar it would only lengthen every sample.
         parts.append(_MENU)
-    parts += [f"GPU: {card.name}, {card.sms} SMs.", f"Task: {task.statement}"]
-    return "\n\n".join(parts + _context(config.form, exemplars, turns, base))
+    limits = f", {card.arch}, {card.shared_bytes} bytes of shared memory a block, {card.l2_bytes >> 20} MiB of L2"
+    parts += [f"GPU: {card.name}, {card.sms} SMs{'' if config.form == 'schedule' else limits}."]
+    return "\n\n".join([*parts, f"Task: {task.statement}", *_shown(config.form, context)])
 
 
-def compact_prompt(
-    task: Task, form: Form, exemplars: Sequence[Exemplar], turns: Sequence[Turn], base: Exemplar | None
-) -> str:
+def compact_prompt(task: Task, form: Form, context: Context) -> str:
     """A model trained from nothing learns the instructions from its warm-up, so it is given none."""
-    return "\n".join([describe(task.gemm), *_context(form, exemplars, turns, base)])
+    return "\n".join([describe(task.gemm), *_shown(form, context)])
+
+
+def pretraining_prompt(piece: Piece, references: Sequence[Piece]) -> str:
+    request = f"Write the CUDA code of `{piece.name}`. {piece.description or ''}".rstrip()
+    return "\n\n".join([request, *map(_reference, references)])
 
 
 def fenced(source: str) -> str:
@@ -60,25 +74,29 @@ def feedback(verdict: Verdict | None) -> str:
         return "not measured"
     if verdict.speedup is None:
         return f"{verdict.status}: {verdict.message[:MAX_QUOTED_CHARACTERS]}"
-    figures = [f"{verdict.speedup:.2f} times the baseline's speed"]
+    figures = [f"{verdict.speedup:.2f} times the baseline's speed", f"{verdict.device_us:.1f} us"]
     if verdict.roofline_share is not None:
         figures.append(f"{verdict.roofline_share:.0%} of the roofline")
     if resources := verdict.resources:
-        figures.append(f"{resources.registers} registers, {resources.spill_bytes} bytes spilled")
-        if resources.occupancy is not None:
-            figures.append(f"{resources.occupancy:.0%} occupancy")
+        figures.append(str(resources))
     return ", ".join(figures)
 
 
-def _context(form: Form, exemplars: Sequence[Exemplar], turns: Sequence[Turn], base: Exemplar | None) -> list[str]:
-    def shown(exemplar: Exemplar) -> str:
+def _reference(piece: Piece) -> str:
+    return f"Reference ({piece.name}):\n{fenced(piece.text) if piece.kind == 'code' else piece.text}"
+
+
+def _shown(form: Form, context: Context) -> list[str]:
+    def kernel(exemplar: Exemplar) -> str:
         candidate = exemplar.candidate
         return candidate.schedule if form == "schedule" and candidate.schedule else fenced(candidate.source)
 
-    parts = [f"Example ({feedback(exemplar.verdict)}):\n{shown(exemplar)}" for exemplar in exemplars]
-    for turn in turns:
-        attempt = shown(Exemplar(turn.candidate)) if turn.candidate else turn.answer[-MAX_QUOTED_CHARACTERS:]
+    def scored(title: str, exemplar: Exemplar) -> str:
+        shape = f"on {exemplar.measured_on}: " if exemplar.measured_on else ""
+        return f"{title} ({shape}{feedback(exemplar.verdict)}):\n{kernel(exemplar)}"
+
+    parts = [*map(_reference, context.references), *(scored("Example", exemplar) for exemplar in context.exemplars)]
+    for turn in context.turns:
+        attempt = kernel(Exemplar(turn.candidate)) if turn.candidate else turn.answer[-MAX_QUOTED_CHARACTERS:]
         parts.append(f"Your earlier answer ({feedback(turn.verdict)}):\n{attempt}")
-    if base is not None:
-        parts.append(f"File to edit ({feedback(base.verdict)}):\n{shown(base)}")
-    return parts
+    return parts if context.base is None else [*parts, scored("File to edit", context.base)]

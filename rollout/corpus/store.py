@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -61,14 +61,16 @@ class Corpus:
             raise ValueError(f"{directory} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade it")
         return corpus
 
-    def pieces(self) -> list[Piece]:
-        """With their descriptions, in an order that depends only on their text."""
+    def pieces(self, without: Collection[str] = ()) -> list[Piece]:
+        """With their descriptions, in an order that depends only on their text. `without` holds keys of tasks."""
         try:
             described = {row["digest"]: row["text"] for row in _rows(self._descriptions)}
             pieces = [Piece(**row) for row in _rows(self._pieces)]
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"the corpus in {self.directory} is damaged ({error}): restore or rebuild it") from None
-        return [replace(piece, description=described.get(piece.digest)) for piece in pieces]
+        return [
+            replace(piece, description=described.get(piece.digest)) for piece in pieces if piece.task not in without
+        ]
 
     def add(self, pieces: Iterable[Piece], limit: int | None = None) -> tuple[int, int]:
         """Returns how many were new, and how many duplicates. New ones are sampled evenly to stay within `limit`."""

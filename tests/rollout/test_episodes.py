@@ -154,15 +154,13 @@ def test_a_chat_template_is_used_where_there_is_one(small_base):
     assert tokenizer.decode(prompt.token_ids) == "[user]fp16/tn/fp32 M~104 N~4096 K~11264 MN~458752 aligned~8[bot]"
 
 
-@pytest.mark.parametrize("form", ["schedule", "source", "edit"])
-def test_warm_up_answers_read_back_as_legal_schedules_of_every_family(tokenizer, form):
-    prompter = Prompter(tokenizer, RolloutConfig(form=form, max_answer_tokens=2000), H100, 4096)
+def test_warm_up_answers_read_back_as_legal_schedules_of_every_family(tokenizer):
+    prompter = Prompter(tokenizer, RolloutConfig(), H100, 4096)
     examples = warmup_examples(prompter, [TASK], 24, seed=0)
     assert examples == warmup_examples(prompter, [TASK], 24, seed=0) != warmup_examples(prompter, [TASK], 24, seed=1)
     families = set()
     for example in examples:
-        shown = tokenizer.decode(example.prompt_ids).partition("```cuda\n")[2].partition("```")[0]
-        candidate = read_candidate(prompter.decode_answer(example.answer_ids), form, TASK, H100, shown)
+        candidate = read_candidate(prompter.decode_answer(example.answer_ids), "schedule", TASK, H100)
         families.add(parse_schedule(candidate.schedule).family)
         assert example.answer_ids[-1] == tokenizer.eos_token_id
     assert families == set(FAMILIES)

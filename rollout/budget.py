@@ -1,0 +1,75 @@
+"""Whether a run's prompts and answers fit the policy's context, worked out before anything starts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from configs.rollout import RolloutConfig
+from hgemm.card import H100
+from hgemm.schedules import legal_schedules
+from reward.records import Candidate, Resources, Verdict
+from reward.tasks import Task
+from rollout.chat import Chat
+from rollout.episodes import Exemplar
+from rollout.starters import all_starters
+from rollout.wording import Context, compact_prompt, fenced, full_prompt
+
+CHARACTERS_PER_TOKEN = 2.0
+"""Where there is no tokenizer. SmolLM2's and GPT-2's both need fewer tokens than this gives for every starter."""
+REASONING_TOKENS = 128
+"""The least room for the analysis and the design."""
+# Only its length matters: it has every figure that a prompt can show, at full width.
+_WIDEST_VERDICT = Verdict("ok", "", 10000.0, 10000.0, roofline_share=1.0, resources=Resources(255, 1000, 200000, 1.0))
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    context: int
+    prompt: int
+    """With the longest starter kernel, or schedule, as every exemplar. References take what room is left."""
+    answer: int
+    needed_answer: int
+    """For the longest starter kernel as a `source` answer, and otherwise 0."""
+    exemplars: int
+
+    @property
+    def problem(self) -> str | None:
+        if self.prompt + self.answer > self.context:
+            return (
+                f"a prompt of {self.prompt} tokens with {self.exemplars} exemplars and an answer of {self.answer} "
+                f"exceed the context of {self.context}: lower train.exemplars or rollout.max_answer_tokens, "
+                "or raise policy.context_tokens"
+            )
+        if self.needed_answer > self.answer:
+            return f"a starter kernel makes an answer of {self.needed_answer} tokens: raise rollout.max_answer_tokens"
+        return None
+
+
+def token_budget(
+    chat: Chat | None, tasks: Sequence[Task], config: RolloutConfig, context_tokens: int, exemplars: int
+) -> TokenBudget:
+    """Counted by `chat`, or without it estimated from characters. The card is an H100, which has every design."""
+
+    def estimate(text: str) -> int:
+        return math.ceil(len(text) / CHARACTERS_PER_TOKEN)
+
+    def answer_tokens(text: str) -> int:
+        return len(chat.encode_answers([text])[0]) if chat else estimate(text)
+
+    task = max(tasks, key=lambda task: len(task.statement))
+    compact = chat is not None and chat.compact
+    shown: list[Exemplar] = []
+    needed = 0
+    if config.form != "schedule":
+        files = {file for task in tasks for files in all_starters(task.gemm, H100).values() for file in files}
+        longest = max(sorted(files, key=lambda file: file.source), key=lambda file: answer_tokens(file.source))
+        shown = [Exemplar(longest, _WIDEST_VERDICT, task.gemm.shape)] * max(exemplars, config.form == "edit")
+        if config.form == "source":
+            needed = answer_tokens(fenced(longest.source)) + (0 if compact else REASONING_TOKENS)
+    elif exemplars:
+        line = max(map(str, legal_schedules(task.gemm, H100)), key=len)
+        shown = [Exemplar(Candidate("", line), _WIDEST_VERDICT, task.gemm.shape)] * exemplars
+    context = Context(exemplars=shown[1:], base=shown[0]) if config.form == "edit" else Context(exemplars=shown)
+    text = compact_prompt(task, config.form, context) if compact else full_prompt(task, H100, config, context)
+    prompt = len(chat.encode_prompt(text)) if chat else estimate(text)
+    return TokenBudget(context_tokens, prompt, config.max_answer_tokens, needed, len(shown))
