@@ -1,7 +1,6 @@
 """Joins a Ray cluster, or starts a private one that stays on loopback."""
 
 import contextlib
-import logging
 import os
 import secrets
 import shutil
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from cluster.errors import RunError
+from cluster.errors import RunError, UsageError
 from cluster.provenance import package_folders
-from cluster.quiet import LOOPBACK_ONLY, NO_TELEMETRY, private_home, silence_telemetry
+from cluster.quiet import LOOPBACK_ONLY, NO_TELEMETRY, private_home, redact, silence_telemetry
 from cluster.run_dir import in_ray_job
 
 EMBEDDED_CPUS = 4
@@ -25,6 +24,11 @@ _MAX_TEMP_PATH = 24  # Ray's socket paths start with it, and must fit in 107 byt
 def cluster_address(configured: str | None) -> str | None:
     """None asks for an embedded Ray. A Ray job is given RAY_ADDRESS."""
     address = configured or os.environ.get("RAY_ADDRESS")
+    if address and "://" in address:
+        raise UsageError(
+            f"{redact(address)}, from cluster.address or RAY_ADDRESS, is for reaching a cluster from outside: "
+            "use `gemmsmith submit --address URL`, or cluster.address=local to train here"
+        )
     return None if address in ("", "local") else address
 
 
@@ -87,5 +91,4 @@ def _embedded(gpus: int) -> Iterator[dict[str, str]]:
         for process in started:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        logging.getLogger(__name__).info("the embedded Ray has ended")
         shutil.rmtree(scratch, ignore_errors=True)

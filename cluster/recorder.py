@@ -95,11 +95,12 @@ class Recorder:
             metrics |= {f"load/{name}": usage.load, f"busy/{name}_s": usage.busy_s}
         metrics |= {f"replicas/{name}": pool.count("live") for name, pool in self._crew.pools.items()}
         metrics["batch/judged"] = self._judging.judged - self._judged
+        metrics["driver/cpu_s"] = time.process_time() - self._cpu_s
         metrics["driver/memory_mb"] = psutil.Process().memory_info().rss / 2**20
         return metrics
 
     def _restart_clocks(self) -> None:
-        self._since = time.monotonic()
+        self._since, self._cpu_s = time.monotonic(), time.process_time()
         self._phases_s: dict[str, float] = defaultdict(float)
         self._usages = {name: role.usage() for name, role in self._crew.roles.items()}
         self._judged = self._judging.judged

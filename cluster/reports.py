@@ -28,7 +28,7 @@ def write_transcript(run: RunDirectory, step: int, group: Group) -> None:
                 "",
                 f"=== Episode ranked {place + 1} of {len(ranked)}, turn {number}, policy version {version}",
                 scored.turn.answer,
-                f"--- {verdict.status}{' (replay)' if verdict.replay else ''}: {verdict.message}",
+                f"--- {verdict.status}: {verdict.message}",
                 f"--- reward {scored.score.reward:.4f}",
             ]
     folder = run.reports / "transcripts"

@@ -41,8 +41,10 @@ def sqlite_file(uri: str) -> Path | None:
 
 def run_page(server: str, run: RunDirectory) -> str:
     state = read_json(run.tracking_file) or {}
-    page = f"#/experiments/{state['experiment_id']}/runs/{state['run_id']}" if "run_id" in state else ""
-    return f"{server.rstrip('/')}/{page}"
+    if "run_id" not in state:
+        return server
+    page = f"experiments/{state['experiment_id']}/runs/{state['run_id']}"
+    return f"{server.rstrip('/')}/#/{page}?workflowType=machine_learning"
 
 
 class Tracker:
@@ -140,7 +142,8 @@ class Tracker:
         identity = self._run.manifest()["id"]
         found = client.search_runs([experiment_id], f"tags.`gemmsmith.id` = '{identity}'", max_results=1)
         tags = {"gemmsmith.id": identity}
-        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=self._config.run.name)
+        title = f"{self._config.run.name}{' (replay)' if self._config.replay else ''}"
+        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=title)
         run_id = run.info.run_id
         if run_id != self._state.get("run_id"):
             self._state = {"uri": redact(self.uri)}

@@ -117,6 +117,8 @@ class Training:
         console.say(f"MLflow:  {uri}")
         for change in changes:
             console.say(f"On resume, {change}.")
+        if self._address and self.config.cluster.share_gpu:
+            console.warn("with cluster.share_gpu, Ray may put other jobs on the card that times kernels: turn it off")
         if in_ray_job():
             for warning in storage_warnings(self.run.path, sqlite_file(uri)):
                 console.warn(warning)

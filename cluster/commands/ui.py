@@ -4,12 +4,15 @@ import argparse
 import importlib.util
 import os
 import socket
+import subprocess
 import sys
+import time
 
 from cluster.errors import UsageError
 from cluster.quiet import silence_telemetry
 from cluster.run_dir import RunDirectory, runs_root
 from cluster.steering import read_status
+from cluster.stopping import Stop
 from cluster.tracking import run_page, sqlite_file
 
 
@@ -37,9 +40,14 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # Several processes that we have no use for.
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(args.port), "--workers", "1"]
     options += ["--no-serve-artifacts", "--default-artifact-root", (database.parent / "mlflow-artifacts").as_uri()]
-    return os.execv(
-        sys.executable, [sys.executable, "-m", "mlflow", "server", *options, "--uvicorn-opts=--no-access-log"]
-    )
+    command = [sys.executable, "-m", "mlflow", "server", *options, "--uvicorn-opts=--log-level=warning"]
+    stop = Stop()
+    # In a session of its own, because its processes print tracebacks if they all get the terminal's Ctrl-C.
+    with stop.on_signals(), subprocess.Popen(command, start_new_session=True) as server:
+        while server.poll() is None and not stop.requested:
+            time.sleep(0.2)
+        server.terminate()
+    return 0 if stop.requested else 1
 
 
 def _latest() -> RunDirectory:

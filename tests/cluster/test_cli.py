@@ -42,6 +42,7 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("train REPLAY tasks.shapes=3x5x7", "replay holds none"),
         ("train REPLAY tasks.held_out=27", "none of the 27 shapes"),
         ("train REPLAY tasks.held_out=1 run.dir=/dev/null/run", "cannot write"),
+        ("train cluster.address=http://127.0.0.1:1", "use `gemmsmith submit"),
         ("status nothing", "there is no run 'nothing'"),
         ("stop nothing", "there is no run"),
         ("scale nothing", "nothing to change"),
