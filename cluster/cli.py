@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, NoGpuError, RunError) as error:
         print(f"gemmsmith {name}: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
+    except ModuleNotFoundError as error:  # The light install has only what submitting and steering need.
+        print(f"gemmsmith {name}: {error}: run `pip install .` in the checkout for all commands", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `gemmsmith status RUN | head -1`. Python would complain again when it exits.

@@ -61,7 +61,7 @@ def check_machine(config: Config) -> int:
     found = gpu_count() if roles else 0
     if roles and not found:
         raise UsageError(
-            f"no NVIDIA GPU was found, and the {' and '.join(roles)} roles need one: "
+            f"no NVIDIA GPU was found, and this config needs one ({', '.join(roles)}): "
             "check `nvidia-smi`, or run `gemmsmith train quickstart`, which needs none"
         )
     if not config.cluster.share_gpu and sum(roles.values()) > found:
