@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CUDA_SOURCES := $(shell find hgemm reward -name '*.cuh' -o -name '*.cu')
+CUDA_SOURCES := $(shell find hgemm reward tests -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: run test test-vllm lint
 

@@ -41,7 +41,9 @@ def _package_files(*suffixes: str) -> dict[str, bytes]:
 
 def write_wheel(table: Table, directory: Path) -> list[Path]:
     """The `hgemm` package alone. The table's name sorts after the shipped ones, so its entries win."""
-    files = _package_files(".py", ".cuh", ".csv", ".json", ".typed") | {"hgemm/tables/user.json": table.to_bytes()}
+    files = _package_files(".py", ".cpp", ".cuh", ".csv", ".json", ".typed") | {
+        "hgemm/tables/user.json": table.to_bytes()
+    }
     # A version of its own for each content, so that pip replaces an earlier export.
     version = f"{_VERSION}+t{hashlib.sha256(b''.join(files.values())).hexdigest()[:8]}"
     info = f"hgemm-{version}.dist-info"
@@ -88,7 +90,7 @@ def write_flashinfer(table: Table, directory: Path) -> list[Path]:
             groups.setdefault((gemm.n, gemm.k, gemm.dtype), Table(table.card)).entries[gemm] = entry
     if not groups:
         raise ValueError("flashinfer-bench's GEMM is A @ B.T in fp32 accumulation, and the table has no such entry")
-    package = {name: data.decode() for name, data in _package_files(".py", ".cuh").items()}
+    package = {name: data.decode() for name, data in _package_files(".py", ".cpp", ".cuh").items()}
     paths = []
     for (n, k, dtype), entries in groups.items():
         name = f"gemm_n{n}_k{k}" + ("" if dtype == "fp16" else f"_{dtype}")

@@ -14,11 +14,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hgemm.functional import explain, linear, matmul
     from hgemm.layers import patch, record_shapes, unpatch
+    from hgemm.native import build_launcher
     from hgemm.runtime import use_table
 
-__all__ = ["explain", "linear", "matmul", "patch", "record_shapes", "unpatch", "use_table"]
+__all__ = ["build_launcher", "explain", "linear", "matmul", "patch", "record_shapes", "unpatch", "use_table"]
 
-_MODULES = {"patch": "layers", "record_shapes": "layers", "unpatch": "layers", "use_table": "runtime"}
+_MODULES = {
+    "build_launcher": "native",
+    "patch": "layers",
+    "record_shapes": "layers",
+    "unpatch": "layers",
+    "use_table": "runtime",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
 from hgemm.driver import call
-from hgemm.files import publish
+from hgemm.files import cache_directory, publish
 
 SOURCE_NAME = "candidate.cu"
 
@@ -27,15 +27,13 @@ class CompileError(RuntimeError):
 def include_directories() -> tuple[Path, ...]:
     """This package's headers, and those of CUDA and CuTe that are installed."""
     found: list[str | Path | None] = [_OWN_HEADERS, *map(find_nvidia_header_directory, ("cudart", "cccl"))]
+    # Some come in wheels of their own, which need not lie in the same folder as the runtime's.
+    if wheels := importlib.util.find_spec("nvidia"):
+        for root in wheels.submodule_search_locations or ():
+            found += [path.parent for name in ("crt", "cccl") for path in sorted(Path(root).glob(f"*/include/{name}"))]
     if (cutlass := importlib.util.find_spec("cutlass_library")) and cutlass.origin:
         found.append(Path(cutlass.origin).parent / "source" / "include")
     return tuple(dict.fromkeys(Path(directory).resolve() for directory in found if directory))
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("HGEMM_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hgemm"
 
 
 @cache

@@ -1,12 +1,15 @@
 """The path of every eager call: from tensors to a launch, in a few microseconds of Python."""
 
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
+from hgemm import native
 from hgemm.gemm import MAX_SIZE, Dtype, Gemm
-from hgemm.runtime import RUNTIME
+from hgemm.runtime import RUNTIME, Kernel
 
 if TYPE_CHECKING:
     from hgemm.launcher import BoundCall
@@ -42,13 +45,27 @@ def describe(a: torch.Tensor, b: torch.Tensor) -> Gemm | str:
 class Route:
     """One thread's way to run one arrangement of tensors."""
 
+    kernel: Kernel
     call: "BoundCall"
     shape: tuple[int, ...]
     workspace_bytes: int
 
 
-def multiply(a: torch.Tensor, b: torch.Tensor, transposed: bool, out: torch.Tensor | None) -> torch.Tensor | None:
-    """`a @ b`, or `a @ b.T`, with no gradient. None where it is PyTorch's to do."""
+def _no_native_route(a: torch.Tensor, b: torch.Tensor, transposed: bool) -> torch.Tensor | None:
+    return None
+
+
+run_native: Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | None] = _no_native_route
+"""The product, if the native launcher is built and knows this arrangement of tensors."""
+
+
+def multiply(
+    a: torch.Tensor, b: torch.Tensor, transposed: bool, out: torch.Tensor | None, plain: bool = False
+) -> torch.Tensor | None:
+    """`a @ b`, or `a @ b.T`, with no gradient. None where it is PyTorch's to do.
+
+    `plain` says that the caller has checked PyTorch's modes, so that later calls like this one may skip Python.
+    """
     try:
         device, a_at, b_at = a.get_device(), a.data_ptr(), b.data_ptr()
         key = (a.shape, b.shape, a.stride(), b.stride(), a.dtype, b.dtype, device, b.get_device(), transposed)
@@ -75,6 +92,8 @@ def multiply(a: torch.Tensor, b: torch.Tensor, transposed: bool, out: torch.Tens
         (a_at, b_at, c.data_ptr(), 0 if workspace is None else workspace.data_ptr()), _current_stream(device)
     )
     route.call()
+    if plain and out is None:
+        _teach_native(a, b, transposed, route)
     return c
 
 
@@ -83,14 +102,35 @@ def _route(a: torch.Tensor, b: torch.Tensor, device: int) -> Route | None:
     if isinstance(gemm, str):
         return None
     from hgemm.driver import use_primary_context
-    from hgemm.launcher import BoundCall
 
     use_primary_context(device)
     if (kernel := RUNTIME.kernel(gemm, device)) is None:
         return None
+    return Route(kernel, _bind(kernel, a), (*a.shape[:-1], gemm.n), kernel.plan.workspace_bytes)
+
+
+def _bind(kernel: Kernel, a: torch.Tensor) -> "BoundCall":
+    from hgemm.launcher import BoundCall
+
     placeholder = a.data_ptr()  # Every call brings its own addresses.
-    call = BoundCall(kernel.plan, kernel.functions, (placeholder, placeholder, placeholder, placeholder))
-    return Route(call, (*a.shape[:-1], gemm.n), kernel.plan.workspace_bytes)
+    return BoundCall(kernel.plan, kernel.functions, (placeholder, placeholder, placeholder, placeholder))
+
+
+def _teach_native(a: torch.Tensor, b: torch.Tensor, transposed: bool, route: Route) -> None:
+    """It cannot see which type autocast wants, and does not clear workspaces, so those cases stay in Python."""
+    global run_native
+    if (launcher := native.load()) is None or route.kernel.plan.zeroed_bytes or torch.is_autocast_enabled("cuda"):
+        return
+    if not launcher.lacks(a, b, transposed):
+        return
+    from hgemm.launcher import hot_calls
+
+    if launcher.count() > _MAX_ROUTES:
+        launcher.clear()
+    launcher.connect(*(ctypes.cast(function, ctypes.c_void_p).value for function in hot_calls()), _current_stream)
+    call = _bind(route.kernel, a)
+    launcher.add(a, b, transposed, call, route.shape, route.workspace_bytes, *call.raw())
+    run_native = launcher.run
 
 
 def _can_hold(out: torch.Tensor, shape: tuple[int, ...], a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -1,9 +1,15 @@
-"""Reads text as editors save it, and writes files so that a reader sees all of one or none."""
+"""Where the cache is, and reading and writing files safely."""
 
 import codecs
 import os
 import uuid
 from pathlib import Path
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("HGEMM_CACHE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hgemm"
 
 
 def read_text(path: Path) -> str:
@@ -17,7 +23,7 @@ def read_text(path: Path) -> str:
 
 
 def publish(path: Path, data: bytes, durable: bool = True) -> None:
-    """`durable` waits for the disk, which a cache that can tell a torn entry need not do."""
+    """A reader sees all of the file or none. `durable` waits for the disk, which a cache need not do."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
+from hgemm import dispatch
 from hgemm.dispatch import ALIGNMENT, DTYPES, describe, multiply
 from hgemm.runtime import RUNTIME
 from hgemm.selection import Choice
@@ -54,14 +56,16 @@ def _is_plain(a: Tensor, b: Tensor) -> bool:
 
 
 def _product(a: Tensor, b: Tensor, transposed: bool, out: Tensor | None) -> Tensor | None:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _through_operator(a, b, transposed) if out is None and _autocast_agrees(a) else None
+    if out is None and (product := dispatch.run_native(a, b, transposed)) is not None:
+        return product
     if not _is_plain(a, b):
         return None
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
         return _through_operator(a, b, transposed) if out is None else None
     if out is None:
-        return multiply(a, b, transposed, None)
+        return multiply(a, b, transposed, None, plain=True)
     if type(out) is not Tensor or out.requires_grad or (out.is_inference() and not torch.is_inference_mode_enabled()):
         return None
     product = multiply(a, b, transposed, out)

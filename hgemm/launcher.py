@@ -13,6 +13,7 @@ Addresses = tuple[int, int, int, int]
 """Of A, B, C and the workspace."""
 
 _TENSOR_MAP_BYTES = 128
+_STREAM_OFFSET = 32  # of hStream in a CUlaunchConfig
 _PORTABLE_CLUSTER = 8
 _Attribute = cuda.CUfunction_attribute
 
@@ -66,7 +67,7 @@ def _check_arguments(function: Any, launch: Launch) -> None:
 
 
 @cache
-def _hot_calls() -> tuple[Any, Any]:
+def hot_calls() -> tuple[Any, Any]:
     """The two driver functions on the path of every call. ctypes reaches them 2 us sooner than cuda-bindings does."""
     library = ctypes.CDLL("libcuda.so.1")
     return library.cuLaunchKernelEx, library.cuTensorMapReplaceAddress
@@ -77,7 +78,7 @@ class BoundCall:
 
     def __init__(self, plan: Plan, functions: list[Any], addresses: Addresses, stream: int = 0) -> None:
         self._addresses, self._stream, self._zeroed_bytes = addresses, stream, plan.zeroed_bytes
-        self._launch, self._replace_address = _hot_calls()
+        self._launch, self._replace_address = hot_calls()
         self._values: list[Any] = []  # The driver reads these through raw pointers.
         # (buffer's index, offset, the address as an argument, the tensor map that holds it if any)
         self._places: list[tuple[int, int, ctypes.c_void_p, ctypes.c_void_p | None]] = []
@@ -107,6 +108,18 @@ class BoundCall:
             self._stream = stream
             for config in self._configs:
                 config.hStream = cuda.CUstream(stream)
+
+    def raw(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """Its launches and places as addresses, for native.cpp, which then takes the place of `rebind`."""
+        launches = [
+            (config.value or 0, (config.value or 0) + _STREAM_OFFSET, function.value or 0, ctypes.addressof(arguments))
+            for config, function, arguments, _ in self._launches
+        ]
+        places: list[tuple[int, ...]] = [
+            (buffer, offset, ctypes.addressof(address), (tensor_map and tensor_map.value) or 0)
+            for buffer, offset, address, tensor_map in self._places
+        ]
+        return list(launches), places
 
     def _config(self, launch: Launch) -> Any:
         config = cuda.CUlaunchConfig()

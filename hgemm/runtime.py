@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hgemm import native
 from hgemm.card import detect_card
 from hgemm.gemm import Gemm
 from hgemm.plan import Plan, device_code, make_plan
@@ -51,6 +52,8 @@ class Runtime:
             self._tables.clear()
             self._kernels.clear()
             self.generation += 1
+            if launcher := native.load():
+                launcher.clear()
 
     def choice(self, gemm: Gemm, device: int) -> Choice:
         with self._lock:

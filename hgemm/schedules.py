@@ -53,14 +53,23 @@ def legal_schedules(gemm: Gemm, card: Card) -> list[Schedule]:
 
 
 def neighbours(schedule: Schedule, gemm: Gemm, card: Card) -> list[Schedule]:
-    """The legal schedules that differ by one step in one parameter, taking fewer stages where that needs the room."""
+    """The legal schedules one move away, each with fewer stages if it needs the room.
+
+    A move is one step in one parameter, or a trade of tile size against split that keeps the number of blocks.
+    """
+    now = schedule.parameters
+    moves = [
+        {name: value}
+        for name, choices in schedule.CHOICES.items()
+        for value in choices[max(0, choices.index(now[name]) - 1) : choices.index(now[name]) + 2]
+    ]
+    for side in "mn":
+        moves += [{side: int(now[side] * factor), "split": int(now["split"] * factor)} for factor in (0.5, 2)]
+    fewer = [{"stages": count} for count in reversed(schedule.CHOICES.get("stages", ())) if count < now["stages"]]
     found = []
-    for name, choices in schedule.CHOICES.items():
-        place = choices.index(getattr(schedule, name))
-        for value in choices[max(0, place - 1) : place + 2]:
-            values = schedule.parameters | {name: value}
-            fewer = [{"stages": count} for count in schedule.CHOICES.get("stages", ()) if count < values["stages"]]
-            tries = (type(schedule)(**values | change) for change in ({}, *reversed(fewer)))
+    for move in moves:
+        if all(value in schedule.CHOICES[name] for name, value in move.items()):
+            tries = (type(schedule)(**now | move | change) for change in ({}, *fewer))
             found.append(next((each for each in tries if each.why_illegal(gemm, card) is None), schedule))
     return [each for each in dict.fromkeys(found) if each != schedule]
 

@@ -80,6 +80,7 @@ def _from_lines(text: str) -> Iterator[Gemm]:
     header: list[str] = []
     delimiter, started = "", False
     has_header = any(_as_header(line) for _, line in lines)
+    previous = 0, ""
     for number, line in lines:
         try:
             if found := _as_header(line):
@@ -90,11 +91,17 @@ def _from_lines(text: str) -> Iterator[Gemm]:
                 if max(columns) >= len(cells) or any(cells[len(header) :]):
                     raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
                 yield _from_cells([cells[column] for column in columns])
-            elif started := started or _is_data(line, has_header):
+            elif not (started or _is_data(line, has_header)):
+                previous = number, line
+            else:
+                if not started and _names_other_columns(previous[1], line):
+                    number = previous[0]
+                    raise ValueError("it does not say which column is which: name them m, n and k")
+                started = True
                 line = line.partition("#")[0]
                 cells = _split(line, next((mark for mark in _DELIMITERS if mark in line), ""))
                 yield _from_cells([line] if _LOOKS_LIKE_SHAPE.fullmatch(line) else [cell for cell in cells if cell])
-        except (ValueError, csv.Error) as error:
+        except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
 
 
@@ -105,15 +112,25 @@ def _is_data(line: str, has_header: bool) -> bool:
     return re.match(r'[\s",;|]*[-+]?\d', line) is not None or re.search(r"\d[x_]\d+[x_]\d", line, re.I) is not None
 
 
+def _names_other_columns(above: str, first: str) -> bool:
+    """Whether a table has a header that is not ours, so that taking its columns as M, N and K would be a guess."""
+    marks = (mark for mark in _DELIMITERS if mark in first)
+    return any(sum(map(bool, _split(above, mark))) >= 3 for mark in marks)
+
+
 def _split(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else line.split()
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else line.split()
+    except csv.Error:  # A cell of over 128 KiB.
+        cells = [line]
     return [cell.strip() for cell in cells]
 
 
 def _as_header(line: str) -> tuple[list[str], str] | None:
     """A header's names and its delimiter. A lone `shape` heading is not one: it reads as a title."""
     for delimiter in _DELIMITERS:
-        if delimiter in line and _find_columns(names := _split(line.lower(), delimiter)):
+        names = _split(line.lower(), delimiter) if delimiter in line else []
+        if {"m", "n", "k"} <= set(names) or set(_SHAPE_COLUMNS) & set(names):
             return names, delimiter
     names = line.lower().split()
     return (names, "") if {"m", "n", "k"} <= set(names) and not re.search(r"\d", line) else None

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hgemm.compiler import cache_directory
+from hgemm.files import cache_directory
 from reward.records import JudgeError
 
 _INHERITED = (

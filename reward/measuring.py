@@ -86,6 +86,8 @@ class Meter:
         # A card that turned slow meanwhile voids the measurement. That holds above all for a missed deadline.
         if (verdict.ok or verdict.status == "timeout") and self._check_card():
             verdict = self._examine(task, build, threshold)
+        if verdict.status == "timeout" and self._noisy:
+            raise JudgeError(f"a candidate missed its deadline while {self.card.name} was slow or shared")
         return verdict
 
     def _examine(self, task: Task, build: Build, threshold: float) -> Verdict:

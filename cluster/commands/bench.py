@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         if name != card.name:
             raise UsageError(f"{path} is from {name}, and this is {card.name}: leave it out, or use a new file")
 
+    if clocks != ["device"]:
+        _build_launcher()
     done = {(row.gemm, row.clock) for row in rows}
     failed: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch, options.as_run_errors():
@@ -73,6 +75,15 @@ def run(args: argparse.Namespace) -> int:
     wanted = set(gemms)
     _report([row for row in rows if row.gemm in wanted and row.clock in clocks], failed, card, args)
     return 1 if failed else 0
+
+
+def _build_launcher() -> None:
+    from hgemm.native import build_launcher
+
+    try:
+        build_launcher()
+    except RuntimeError as error:
+        options.note(f"hgemm and the baselines are all called from Python: {error}")
 
 
 def _table_of(source: str, gemms: Sequence[Gemm], path: Path, failed: dict[str, str]) -> str:

@@ -4,6 +4,7 @@ Both libraries are column-major, so they are asked for the transpose of C: B tim
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,6 @@ from nvmath.bindings import cublas, cublasLt
 
 from hgemm.gemm import Gemm
 
-Enqueue = Callable[[int], None]
-"""Takes the address of C."""
-
 WORKSPACE_BYTES = 64 << 20
 MAX_ALGORITHMS = 100
 
@@ -23,6 +21,19 @@ _DATA_TYPES = {"fp32": 0, "fp64": 1, "fp16": 2, "bf16": 14}  # cudaDataType
 _COMPUTE_TYPES = {f"fp{bits}": cublas.ComputeType[f"COMPUTE_{bits}F"] for bits in (16, 32, 64)}
 _SCALARS = {f"fp{bits}": np.array([1, 0], f"float{bits}") for bits in (16, 32, 64)}  # alpha and beta
 _DEFAULT_ALGORITHM = -1
+
+
+@dataclass(frozen=True)
+class Enqueue:
+    """A library call that lacks only the address of C, which goes wherever `words` has None."""
+
+    binding: Callable[..., None]
+    symbol: tuple[str, str]
+    """The library and the C function behind the binding."""
+    words: tuple[int | None, ...]
+
+    def writing_to(self, c: int) -> Callable[[], None]:
+        return partial(self.binding, *(c if word is None else word for word in self.words))
 
 
 def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
@@ -47,8 +58,9 @@ class Libraries:
         dtype, accumulator = ("fp64", "fp64") if fp64 else (gemm.dtype, gemm.accumulator)
         (alpha, beta), kind, compute = _alpha_beta(accumulator), _DATA_TYPES[dtype], int(_COMPUTE_TYPES[accumulator])
         sizes = (int(gemm.layout == "tn"), 0, gemm.n, gemm.m, gemm.k)
-        run = partial(cublas.gemm_ex, self._blas, *sizes, alpha, b, kind, gemm.dims["B"][1], a, kind, gemm.k, beta)
-        return lambda c: run(c, kind, gemm.n, compute, _DEFAULT_ALGORITHM)
+        operands = (alpha, b, kind, gemm.dims["B"][1], a, kind, gemm.k, beta, None, kind, gemm.n)
+        words = (self._blas, *sizes, *operands, compute, _DEFAULT_ALGORITHM)
+        return Enqueue(cublas.gemm_ex, ("cublas", "cublasGemmEx"), words)
 
 
 class LtProduct:
@@ -88,8 +100,9 @@ class LtProduct:
         """Valid while this object lives."""
         (alpha, beta), (of_a, of_b, of_c) = _alpha_beta(self.gemm.accumulator), self._layouts.values()
         chosen, workspace = self._results[algorithm:].ctypes.data, self._libraries.workspace.data.ptr
-        run = partial(cublasLt.matmul, self._libraries.lt, self._operation, alpha, b, of_b, a, of_a, beta)
-        return lambda c: run(c, of_c, c, of_c, chosen, workspace, WORKSPACE_BYTES, 0)
+        operands = (alpha, b, of_b, a, of_a, beta, None, of_c, None, of_c)
+        words = (self._libraries.lt, self._operation, *operands, chosen, workspace, WORKSPACE_BYTES, 0)
+        return Enqueue(cublasLt.matmul, ("cublasLt", "cublasLtMatmul"), words)
 
     def close(self) -> None:
         cublasLt.matmul_desc_destroy(self._operation)

@@ -3,18 +3,21 @@
 One process serves the device clock and another the host clocks, because CUPTI slows every launch.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import get_args
 
 import torch
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 import hgemm
+from hgemm import native
 from hgemm.dispatch import DTYPES
 from hgemm.gemm import Gemm, Layout
 from reward.clocks import Clock, host_race
-from reward.gpu.baselines import LtProduct
+from reward.gpu.baselines import Enqueue, LtProduct
 from reward.gpu.canary import Canary
 from reward.gpu.fixtures import tune_baseline
 from reward.gpu.harness import Harness
@@ -107,9 +110,7 @@ class Bencher:
         """Each allocates its output as `hgemm.matmul` does, and has everything else worked out beforehand."""
         a, shape = operands.a, operands.gemm.dims["C"]
 
-        def allocating(enqueue: Callable[[int], None]) -> Call:
-            return lambda: enqueue(a.new_empty(shape).data_ptr())
-
+        allocating = partial(_allocating, like=a, shape=shape)
         variants: dict[Variant, Call] = {}
         for layout, product in operands.products.items():
             addresses = a.data_ptr(), operands.b[layout].data_ptr()
@@ -121,3 +122,25 @@ class Bencher:
                 for algorithm in product.algorithms[: None if name == "cublaslt_tuned" else 1]:
                     variants[layout, algorithm] = allocating(product.call(algorithm, *addresses))
         return variants
+
+
+def _allocating(enqueue: Enqueue, like: torch.Tensor, shape: tuple[int, int]) -> Call:
+    """Through native code if `hgemm.matmul` goes that way, and otherwise through the library's thinnest binding."""
+    slots = [index for index, word in enumerate(enqueue.words) if word is None]
+    words = [word or 0 for word in enqueue.words]
+    if launcher := native.load():
+        call: Call = launcher.library_call(_address_of(*enqueue.symbol), words, slots, like, shape)
+        return call
+    first, last, binding = slots[0], slots[-1], enqueue.binding
+
+    def through_python() -> None:
+        words[first] = words[last] = like.new_empty(shape).data_ptr()
+        binding(*words)
+
+    return through_python
+
+
+@cache
+def _address_of(library: str, symbol: str) -> int | None:
+    function = getattr(ctypes.CDLL(load_nvidia_dynamic_lib(library).abs_path), symbol)
+    return ctypes.cast(function, ctypes.c_void_p).value

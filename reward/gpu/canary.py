@@ -2,7 +2,6 @@
 
 import math
 import uuid
-from functools import partial
 from typing import Any
 
 import cupy
@@ -27,7 +26,7 @@ class Canary:
     def __init__(self, harness: Harness) -> None:
         self._inputs = inputs = harness.draw(_PRODUCT, "normal")
         enqueue = harness.libraries.cublas_call(_PRODUCT, inputs.a.data.ptr, inputs.b.data.ptr)
-        self._product = partial(enqueue, inputs.reference.data.ptr)
+        self._product = enqueue.writing_to(inputs.reference.data.ptr)
         self._product()
         card = harness.card
         self._limit_us = roofline_us(_PRODUCT, card) / _LEAST_SHARE_OF_PEAK if card.peak_is_known else math.inf

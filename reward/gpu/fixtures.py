@@ -12,8 +12,7 @@ from typing import get_args
 
 import cupy
 
-from hgemm.compiler import cache_directory
-from hgemm.files import publish
+from hgemm.files import cache_directory, publish
 from hgemm.gemm import Gemm, Layout
 from reward.checks import Distribution, Tolerance, find_fault
 from reward.gpu.baselines import Enqueue, LtProduct

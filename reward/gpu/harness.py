@@ -5,7 +5,6 @@ import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -126,7 +125,7 @@ class Harness:
     def on_buffers(self, library_call: Callable[[int, int], Enqueue]) -> Callable[[], None]:
         """A library's call on the same A, B and C that candidates get."""
         a, b, c, _ = self.addresses
-        return partial(library_call(a, b), c)
+        return library_call(a, b).writing_to(c)
 
     def shuffled(self, contenders: Sequence[Contender], repeats: int) -> list[Contender]:
         """An order of calls in which each contender comes once in every round."""
@@ -158,7 +157,8 @@ class Harness:
         for row in range(0, gemm.m, rows):
             left = widened(a[row : row + rows])
             part = cupy.empty((len(left), gemm.n), np.float64)
-            self.libraries.cublas_call(replace(gemm, m=len(left)), left.data.ptr, right.data.ptr, True)(part.data.ptr)
+            call_fp64 = self.libraries.cublas_call(replace(gemm, m=len(left)), left.data.ptr, right.data.ptr, fp64=True)
+            call_fp64.writing_to(part.data.ptr)()
             self._launch("narrow", reference[row : row + rows], part, np.uint64(part.size))
         return reference
 

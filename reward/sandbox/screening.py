@@ -15,7 +15,7 @@ _SPLICE = re.compile(r"(?:\\|\?\?/)[ \t\f\v]*\n")
 # The start of a directive, also inside comments and strings: a harmless refusal is better than a lexer that disagrees
 # with the compiler's.
 _HASH = re.compile(r"#|%:|\?\?=")
-_DIRECTIVE = re.compile(r"[ \t\f\v]*(/\*|(?:include|import|embed)\w*|line\b|\d+[ \t]*\")")
+_DIRECTIVE = re.compile(r"[ \t\f\v]*(/\*|(?:include|import|embed)\w*|line[ \t]+\w|line[ \t]*/\*|\d+[ \t]*\")")
 _HEADER = re.compile(r"""[ \t]*(?:<|")((?:[\w+-]+/)*[\w+-]+(?:\.\w+)*)(?:>|")""", re.ASCII)
 _PROBE = re.compile(r"__has_(?:include|embed)")
 _DIAGNOSTIC = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic |internal )?(error|warning|note|remark)\b")

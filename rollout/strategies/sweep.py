@@ -14,7 +14,7 @@ from hgemm.table import Entry, Table
 Screen = Callable[[Sequence[tuple[Gemm, Sequence[Schedule]]]], Iterable[Mapping[Schedule, float]]]
 """Rough times for each shape's schedules, in order. A shape that cannot be run gets none."""
 
-_POOL_DRAWS = 1200
+_POOL_DRAWS = 800
 _NEARBY = 8
 _ALIKE = 3  # The most first guesses that may share a tile and a split, since the cost model errs by the tile.
 # From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.

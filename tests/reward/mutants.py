@@ -16,7 +16,9 @@ CHANGES = [
     *((rf"\.{old}\b", f".{new}") for old, new in ["xy", "yx", "zw", "wz"]),
 ]
 # Loops and synchronisation stay as they are, and waits are bounded, so that no mutant can run for ever.
-UNTOUCHED = re.compile(r"^\s*(//|#|\")|\b(for|while|constexpr|template|using|asm|ring|arrived|warp >=?|kWarps)\b")
+UNTOUCHED = re.compile(
+    r"^\s*(//|#|\")|\b(steps?|for|while|constexpr|template|using|asm|ring|arrived|warp >=?|kWarps)\b"
+)
 UNTOUCHED_HEADERS = ("barrier", "pipeline", "wgmma", "tma")
 ENDLESS_WAIT = '"@!done bra again; }"'
 BOUNDED_WAIT = '"@done bra out; mov.u64 now, %%clock64; setp.lt.u64 done, now, limit; @done bra again; trap; out: }"'

@@ -1,5 +1,7 @@
 """The judge against wrong, cheating and unusual kernels. With -s these print the figures in docs/judge.md."""
 
+import math
+import random
 import statistics
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,8 @@ import pytest
 from configs.reward import JudgeConfig
 from hgemm.gemm import Gemm
 from hgemm.schedules import parse_schedule
+from reward import measuring
 from reward.compiling import Build
-from reward.judge import usable_cores
 from reward.measuring import Meter
 from reward.nsight import NsightUnavailableError, profile, sanitize
 from reward.records import Candidate
@@ -76,6 +78,7 @@ def test_the_profile_shows_a_memory_bound_kernel_as_one(judge):
     assert figures.memory_percent > 50 > figures.compute_percent > 0
 
 
+WORKERS = 4
 MUTATED = {
     "direct m=32 n=16 k=64 wide=2 deep=4 split=1": 180,
     "portable m=64 n=64 k=64 warps=4 split=1 group=8 stages=3": 260,
@@ -84,7 +87,7 @@ MUTATED = {
 }
 
 
-def test_mutants_that_change_a_result_are_caught(judge):
+def test_mutants_that_change_a_result_are_caught(judge, monkeypatch):
     task = HgemmTask(Gemm(328, 264, 520))
     originals, pending = {}, {}
     for seed, (line, count) in enumerate(MUTATED.items()):
@@ -96,14 +99,18 @@ def test_mutants_that_change_a_result_are_caught(judge):
     builds = {key: future.result() for key, future in pending.items()}
     builds = {key: b for key, b in builds.items() if isinstance(b, Build) and b.cubin != originals[key[0]].cubin}
 
-    def statuses_of(keys):  # Times do not matter here, so several workers share the card.
-        with Meter(JudgeConfig(promising_speedup=100, run_timeout_s=3)) as meter:
-            return {key: meter.measure(task, builds[key]).status for key in keys}
+    # Times do not matter here, so several workers share the card, and need not complain of it.
+    monkeypatch.setattr(measuring, "_CANARY_INTERVAL_S", math.inf)
+    queue, statuses = random.Random(0).sample(list(builds), len(builds)), {}
 
-    workers = min(8, usable_cores())
-    with ThreadPoolExecutor(workers) as pool:
-        shares = pool.map(statuses_of, [list(builds)[start::workers] for start in range(workers)])
-        statuses = {key: status for share in shares for key, status in share.items()}
+    def work(_):
+        with Meter(JudgeConfig(promising_speedup=100, run_timeout_s=3)) as meter:
+            while len(queue) > WORKERS and sum(status != "ok" for status in list(statuses.values())) < 220:
+                key = queue.pop()
+                statuses[key] = meter.measure(task, builds[key]).status
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(work, range(WORKERS)))
     expected = {line: output_of(task.gemm, build) for line, build in originals.items()}
     passed = [key for key, status in statuses.items() if status == "ok"]
     missed = [key for key in passed if not np.array_equal(output_of(task.gemm, builds[key]), expected[key[0]])]

@@ -1,0 +1,59 @@
+"""What holds with no GPU. test_matmul_gpu.py has the rest."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import hgemm
+from hgemm.functional import operator
+from hgemm.gemm import Gemm
+from hgemm.shapes import read_shapes
+
+
+@pytest.mark.parametrize("shapes", [((4, 8), (8, 3)), ((8,), (8,)), ((2, 4, 8), (2, 8, 3)), ((0, 8), (8, 3))])
+def test_on_a_cpu_it_is_pytorch(shapes):
+    a, b = (torch.randn(shape).half() for shape in shapes)
+    assert torch.equal(hgemm.matmul(a, b), a @ b)
+    assert "not on one NVIDIA GPU" in str(hgemm.explain(a, b))
+
+
+def test_errors_are_pytorchs():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        hgemm.matmul(torch.ones(2, 3), torch.ones(2, 3))
+    with pytest.raises(TypeError):
+        hgemm.matmul([[1.0]], torch.ones(1, 1))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_operator_has_the_right_gradients(transposed):
+    a = torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
+    b = torch.randn((4, 5) if transposed else (5, 4), dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda a, b: operator(a, b.t() if transposed else b), (a, b))
+    assert set(torch.library.opcheck(operator, (a, b.t() if transposed else b)).values()) == {"SUCCESS"}
+
+
+def test_patching_and_recording(tmp_path):
+    class Special(torch.nn.Linear):
+        pass
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 4), Special(4, 4))
+    x, names = torch.randn(2, 3, 8), list(model.state_dict())
+    expected = model(x)
+    assert (hgemm.patch(model), hgemm.patch(model)) == (2, 0)
+    with hgemm.record_shapes(model) as shapes:
+        assert torch.equal(model(x), expected)
+        model(x)
+    model(x[0])
+    assert shapes == {(6, 16, 8): 2, (6, 4, 16): 2, (6, 4, 4): 2}
+    shapes.save(tmp_path / "shapes.csv")
+    assert read_shapes([str(tmp_path / "shapes.csv")]) == [Gemm(6, 16, 8), Gemm(6, 4, 16), Gemm(6, 4, 4)]
+    assert list(model.state_dict()) == names
+    assert hgemm.unpatch(model) == 2
+    assert type(model[0]) is torch.nn.Linear
+
+
+def test_schedules_need_no_pytorch():
+    code = "import sys, hgemm.schedules, hgemm.table; print('torch' in sys.modules, 'cuda.bindings' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False False\n"
