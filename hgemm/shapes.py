@@ -15,6 +15,9 @@ GRID_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
 _LLM_SHAPES = Path(__file__).parent / "data" / "llm_shapes.csv"
 _LOOKS_LIKE_SHAPE = re.compile(r"[-+\d.\s]+([x_*\u00d7][-+\d.\s]*)+", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
+_SCIENTIFIC = re.compile(r"[0-9](\.[0-9]*)?e\+?[0-9]{1,2}", re.IGNORECASE)
+_COMMENT = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
+_TOTAL = re.compile(r"\W*(grand )?(totals?|sum|average|mean)\b", re.IGNORECASE)
 _SHAPE_COLUMNS = ("mnk", "shape", "mxnxk")
 _DELIMITERS = "\t;,|"
 
@@ -43,6 +46,7 @@ def _read_spec(spec: str) -> list[Gemm]:
 
 def parse_shapes(text: str) -> list[Gemm]:
     """Reads JSON, a table with a header, or one shape a line."""
+    text = _COMMENT.sub("", text)
     is_json = re.match(r'\s*(\{|\[\s*[-\[\]{"\d])', text)
     shapes = list(_from_json(text) if is_json else _from_lines(text))
     if not shapes:
@@ -74,7 +78,7 @@ def _from_lines(text: str) -> Iterator[Gemm]:
     lines = [
         (number, line)
         for number, line in enumerate(text.replace("\0", "").splitlines(), 1)
-        if line.strip(_DELIMITERS + ' "\u00a0') and not line.lstrip().startswith("#")
+        if line.strip(_DELIMITERS + ' "\u00a0') and not _TOTAL.match(line)
     ]
     columns: list[int] | None = None
     header: list[str] = []
@@ -155,6 +159,8 @@ def _from_cells(cells: Sequence[str]) -> Gemm:
 
 
 def _size(cell: str) -> int:
+    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():  # As NumPy saves whole numbers.
+        return int(float(cell))
     match = _WHOLE_NUMBER.fullmatch(cell)
     if not match:
         raise ValueError(f"{cell[:40]!r} is not a size: write a whole number without separators")
