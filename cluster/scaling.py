@@ -8,6 +8,7 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from actors.cast import Cast
@@ -22,6 +23,13 @@ PRETEND_GPUS = 64
 SETTINGS = ("cluster.share_gpu=false", "cluster.wait_for_all=true", "warmup.steps=0", "tasks.held_out=0")
 
 
+@dataclass(frozen=True)
+class Throughput:
+    per_second: float
+    per_driver_cpu_second: float
+    """What the driver could pass on with a core to itself."""
+
+
 def throughput(
     *overrides: str,
     rollout_s: float = 0,
@@ -30,8 +38,8 @@ def throughput(
     tokens: int = 16,
     build_bytes: int = 16,
     skip: int = 1,
-) -> float:
-    """Candidates a second, from the end of step `skip`, when the pipeline is full, to the end of the run."""
+) -> Throughput:
+    """Candidates, from the end of step `skip`, when the pipeline is full, to the end of the run."""
 
     cast = Cast(
         learner=tuned(StandInLearner, latency_s=learner_s),
@@ -51,7 +59,8 @@ def throughput(
         if training.state != "finished":
             raise KeyboardInterrupt
         rows = [row for row, _ in read_rows(training.run.metrics_file)][skip - 1 :]
-    return float(sum(row["batch/answers"] for row in rows[1:]) / (rows[-1]["time"] - rows[0]["time"]))
+    candidates, cpu_s = (sum(row[name] for row in rows[1:]) for name in ("batch/answers", "driver/cpu_s"))
+    return Throughput(candidates / (rows[-1]["time"] - rows[0]["time"]), candidates / cpu_s)
 
 
 def scaling(pool: str, counts: Sequence[int]) -> Iterator[str]:
@@ -60,7 +69,7 @@ def scaling(pool: str, counts: Sequence[int]) -> Iterator[str]:
     for count in counts:
         shape = ("train.groups=32", "train.group_size=4", "train.staleness=1", f"train.steps={2 + count}")
         latency = {"rollout_s": 0.1 * (pool == "rollout"), "reward_s": 0.1 * (pool == "reward")}
-        rates[count] = throughput(*shape, f"{pool}.replicas={count}", **latency)  # type: ignore[arg-type]
+        rates[count] = throughput(*shape, f"{pool}.replicas={count}", **latency).per_second  # type: ignore[arg-type]
         linear = rates[counts[0]] * count / counts[0]
         yield f"{count:>2} {pool} replicas: {rates[count]:6.1f} candidates/s, {rates[count] / linear:.0%} of linear"
 
@@ -70,7 +79,7 @@ def overlap() -> Iterator[str]:
     rates = []
     for staleness in range(3):
         shape = ("train.groups=8", "train.group_size=4", "train.steps=20", f"train.staleness={staleness}")
-        rates.append(throughput(*shape, rollout_s=0.02, reward_s=0.02, learner_s=0.64, skip=4))
+        rates.append(throughput(*shape, rollout_s=0.02, reward_s=0.02, learner_s=0.64, skip=4).per_second)
         yield f"staleness {staleness}: {rates[-1]:5.1f} candidates/s, {rates[-1] / rates[0]:.2f} times synchronous"
 
 
@@ -79,7 +88,8 @@ def ceiling() -> Iterator[str]:
     shape = ("train.groups=32", "train.group_size=16", "train.staleness=1", "train.steps=24", "compile.workers=8")
     for name, tokens in (("schedules", 16), ("whole files", 2048)):
         rate = throughput(*shape, tokens=tokens, build_bytes=64 << 10, skip=8)
-        yield f"{name} ({tokens} tokens in and out, 64 KiB builds): {rate:.0f} candidates/s"
+        figures = f"{rate.per_second:.0f} candidates/s, {rate.per_driver_cpu_second:.0f} per second of the driver's CPU"
+        yield f"{name} ({tokens} tokens in and out, 64 KiB builds): {figures}"
 
 
 def main() -> None:

@@ -127,4 +127,4 @@ def test_each_pool_follows_its_own_load(tmp_path):
 
 def test_four_replicas_judge_more_than_two_could():
     sizes = ("train.groups=8", "train.group_size=2", "train.staleness=1", "train.steps=4", "reward.replicas=4")
-    assert 2 / 0.5 < throughput(*sizes, reward_s=0.5) < 6 / 0.5
+    assert 2 / 0.5 < throughput(*sizes, reward_s=0.5).per_second < 6 / 0.5
