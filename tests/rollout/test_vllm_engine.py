@@ -104,3 +104,9 @@ def test_logprobs_follow_each_weight_update(sampler, learner, tmp_path):
         print(f"version {version}: {gaps[0]:.6f} from the new weights, {gaps[1]:.3f} from the old")
         assert gaps[0] < MATCH and gaps[1] > DIFFER
         old = new
+
+
+def test_seeded_prompts_that_outgrow_one_prefill_are_answered(sampler):
+    """Together they pass 4,096 tokens. A prompt that was cut in two there would crash vLLM on a CPU."""
+    requests = [Request(prompt_ids=(1000 + seed,) * 700, seed=seed, max_tokens=1) for seed in range(6)]
+    assert [len(completion.token_ids) for completion in sampler.engine.generate(requests)] == [1] * 6
