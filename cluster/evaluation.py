@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from reward.replay import Replay
-
 from actors.rollout import Weights
 from cluster.comparison import Answer, ShapeResult, compare
 from cluster.console import Console
@@ -21,6 +19,7 @@ from hgemm.card import Card
 from hgemm.schedules import draw_schedule, parse_schedule
 from reward.archive import Archive
 from reward.records import Candidate
+from reward.replay import Replay
 from reward.tasks import Task
 from rollout.episodes import Episode, Turn
 

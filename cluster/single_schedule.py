@@ -7,10 +7,9 @@ import random
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
-from reward.replay import Replay
-
 from hgemm.card import Card
 from hgemm.schedules import draw_schedule, parse_schedule
+from reward.replay import Replay
 from reward.tasks import Task
 
 Times = Mapping[Task, Mapping[str, float]]
