@@ -3,20 +3,26 @@
 import importlib
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from actors.worker import SetupError, Worker
 from configs.schema import Config
 from hgemm.card import Card
-from learner.samples import Sample, StepReport
+from learner.samples import Sample, StepReport, pack
 from reward.tasks import Task
+from rollout.chat import Chat
+from rollout.corpus.examples import PretrainingText
+from rollout.corpus.store import Corpus
+from rollout.episodes import Exemplar
+from rollout.prompts import Prompter
+from rollout.warmup import Example, kernel_examples, warmup_examples
 
 
 class LearnerActor(Worker):
     def prepare(self) -> None:
-        for module in ("learner.learner", "rollout.policy", "rollout.warmup"):
-            importlib.import_module(module)
+        importlib.import_module("learner.learner")
 
     def create_policy(self, config: Config, directory: Path) -> str:
         from rollout.policy import create_policy
@@ -51,21 +57,57 @@ class LearnerActor(Worker):
             raise SetupError(str(error)) from error
         self._end_turn()
 
-    def begin_warmup(self, card: Card, tasks: Sequence[Task], schedules: Mapping[Task, Sequence[str]] | None) -> None:
-        """Each rank makes the same examples from the same seeds, so the driver needs no tokenizer."""
-        from rollout.prompts import Prompter
-
-        self._prompter = Prompter.load(self._base, self._config.policy, self._config.rollout, card)
-        self._tasks, self._schedules = tasks, schedules
-
-    def warmup_step(self, seed: int) -> StepReport:
-        from rollout.warmup import warmup_examples
-
+    def begin_pretraining(self, held_out: Collection[str]) -> dict[str, Any]:
+        """Returns a summary of the text. `held_out` has the keys of the tasks whose kernels must stay out of it."""
+        config = self._config
         try:
-            examples = warmup_examples(self._prompter, self._tasks, self._config.warmup.batch, seed, self._schedules)
+            self._text = PretrainingText(
+                Corpus.open(Path(str(config.corpus.dir))).pieces(without=held_out),
+                Chat.load(self._base),
+                context_tokens=config.policy.context_tokens,
+                references=config.pretrain.references,
+                validation=config.pretrain.validation,
+                seed=config.train.seed,
+            )
         except ValueError as error:
             raise SetupError(str(error)) from error
-        return self._learner.supervised_step([Sample.from_answer(e.prompt_ids, e.answer_ids) for e in examples])
+        return self._text.summary
+
+    def pretraining_step(self, step: int) -> StepReport:
+        settings = self._config.pretrain
+        return self.supervised_step(self._packed(self._text.batch(step, settings.batch)), settings.learning_rate)
+
+    def validation_loss(self) -> float:
+        loss = self._learner.validation_loss(self._packed(self._text.validation))
+        self._end_turn()
+        return loss
+
+    def begin_warmup(
+        self,
+        card: Card,
+        tasks: Sequence[Task],
+        schedules: Mapping[Task, Sequence[str]] | None,
+        starters: Mapping[Task, Sequence[Exemplar]] | None,
+    ) -> None:
+        """Each rank makes the same examples from the same seeds, so the driver needs no tokenizer."""
+        self._prompter = Prompter.load(self._base, self._config.policy, self._config.rollout, card)
+        self._tasks, self._schedules, self._starters = tasks, schedules, starters
+
+    def warmup_step(self, seed: int) -> StepReport:
+        count = self._config.warmup.batch
+        try:
+            if self._starters is None:
+                examples = warmup_examples(self._prompter, self._tasks, count, seed, self._schedules)
+            else:
+                examples = kernel_examples(self._prompter, self._starters, count, seed, self._config.train.exemplars)
+        except ValueError as error:
+            raise SetupError(str(error)) from error
+        return self.supervised_step(_samples(examples))
+
+    def supervised_step(self, samples: Sequence[Sample], learning_rate: float | None = None) -> StepReport:
+        report = self._learner.supervised_step(samples, learning_rate)
+        self._end_turn()
+        return report
 
     def update(self, samples: Sequence[Sample], progress: float, weights: Path) -> StepReport:
         """One GRPO step, published."""
@@ -94,6 +136,13 @@ class LearnerActor(Worker):
     def close(self) -> None:
         self._learner.close()
 
+    def _packed(self, examples: Sequence[Example]) -> list[Sample]:
+        return pack(_samples(examples), self._config.policy.context_tokens)
+
     def _end_turn(self) -> None:
         if self._config.sleep_between_turns:
             self._learner.sleep()
+
+
+def _samples(examples: Sequence[Example]) -> list[Sample]:
+    return [Sample.from_answer(example.prompt_ids, example.answer_ids) for example in examples]

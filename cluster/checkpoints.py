@@ -23,11 +23,11 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, run: RunDirectory) -> None:
-        self._root = run.path / "checkpoints"
+        self.root = run.path / "checkpoints"
 
     def directory(self, step: int) -> Path:
-        self._root.mkdir(exist_ok=True)
-        return self._root / f"step-{step:06d}"
+        self.root.mkdir(parents=True, exist_ok=True)
+        return self.root / f"step-{step:06d}"
 
     def seal(self, checkpoint: Checkpoint, keep: int) -> None:
         """A checkpoint counts once its files are on disk and listed. Only then do older ones go."""
@@ -40,11 +40,11 @@ class Checkpoints:
         progress = {"step": checkpoint.step, "position": checkpoint.position, "sizes": sizes}
         write_json(checkpoint.directory / SEAL, progress)
         kept = [directory for directory in self._newest_first() if _read(directory)][:keep]
-        for directory in set(self._root.iterdir()) - set(kept):
+        for directory in set(self.root.iterdir()) - set(kept):
             shutil.rmtree(directory, ignore_errors=True)
 
     def exist(self) -> bool:
-        return any(self._root.glob(f"step-*/{SEAL}"))
+        return any(self.root.glob(f"step-*/{SEAL}"))
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest that is whole."""
@@ -53,11 +53,11 @@ class Checkpoints:
                 return checkpoint
             warn(f"{directory} is incomplete or damaged, and is passed over")
         if self.exist():
-            raise RunError(f"every checkpoint in {self._root} is damaged: restore one, or give a new run.dir")
+            raise RunError(f"every checkpoint in {self.root} is damaged: restore one, or give a new run.dir")
         return None
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self._root.glob("step-*"), key=lambda path: (len(path.name), path.name), reverse=True)
+        return sorted(self.root.glob("step-*"), key=lambda path: (len(path.name), path.name), reverse=True)
 
 
 def _read(directory: Path) -> Checkpoint | None:

@@ -11,6 +11,7 @@ from hgemm.card import NoGpuError
 
 COMMANDS = {
     "train": "run or resume a training run",
+    "plan": "show the GPUs, memory, disk and context that a config needs",
     "submit": "train as a job on a Ray cluster",
     "status": "show a run's progress, pools and bottleneck",
     "scale": "resize a run's pools while it goes on",

@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 
 from actors.gang import GangLostError
+from cluster.briefing import Briefing
 from cluster.console import Console
 from cluster.crew import Crew
 from cluster.curriculum import Curriculum
 from cluster.errors import RunError
 from cluster.evaluation import Evaluator
 from cluster.groups import to_samples
+from cluster.patience import Patience, StalledError
 from cluster.player import Player
 from cluster.recorder import Recorder
+from cluster.stages import Stages
 from cluster.stopping import Stop, StoppedError
 from cluster.stream import GroupStream
 from cluster.trainer import Trainer
 from configs.schema import Config
-from reward.archive import Archive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +29,16 @@ class Driver:
     trainer: Trainer
     evaluator: Evaluator
     recorder: Recorder
-    archive: Archive
+    briefing: Briefing
+    stages: Stages
     console: Console
     stop: Stop
 
     async def train(self) -> None:
         """GRPO. Only `stream.take` and `trainer.update` block, and the pools keep working through both."""
         config, trainer, recorder = self.config, self.trainer, self.recorder
-        with GroupStream(config, self.curriculum, self.player, self.archive, trainer.position) as stream:
+        patience = Patience(config.train.patience, self.console.warn)
+        with GroupStream(config, self.curriculum, self.player, self.briefing, trainer.position) as stream:
             while trainer.step < config.train.steps:
                 # 1. Groups of episodes, sampled and judged. Taking some makes room for as many new ones.
                 with recorder.timing("wait"):
@@ -53,32 +57,38 @@ class Driver:
                 if trainer.step % config.run.checkpoint_every == 0:
                     with recorder.timing("checkpoint"):
                         await trainer.checkpoint()
+                patience.note(groups)
 
     async def run(self) -> None:
         """Trains through the learner's faults, and then evaluates. The pools see to their own faults."""
         await self.stop.unless_requested(self.crew.place())
-        faults, saved_step = 0, self.trainer.saved_step
+        faults, saved = 0, self._saved
         while True:
             try:
                 await self._train_with_new_ranks()
                 break
             except GangLostError as error:
-                faults = faults + 1 if saved_step == self.trainer.saved_step else 1
-                saved_step = self.trainer.saved_step
+                faults = faults + 1 if saved == self._saved else 1
+                saved = self._saved
                 if faults > self.config.cluster.retries:
                     raise RunError(f"the learner keeps failing, last because {error}: see the run's logs") from None
                 self.crew.learner.restarts += 1
                 self.console.fault(f"the learner restarts from its last checkpoint: {error}")
         await self.stop.unless_requested(self.evaluator.evaluate(self.trainer.step))
 
+    @property
+    def _saved(self) -> tuple[int, int | None]:
+        return self.stages.saved_step, self.trainer.saved_step
+
     async def _train_with_new_ranks(self) -> None:
         async with self.crew.learner.assembled():
-            await self.stop.unless_requested(self.trainer.start(self.curriculum))
+            if not await self.stop.unless_requested(self.trainer.start()):
+                await self.stages.run()
             await self.stop.unless_requested(self.crew.ready())
             self.recorder.begin(self.trainer.step)
             try:
                 await self.train()
-            except StoppedError:
+            except (StoppedError, StalledError):
                 await self._save()
                 raise
             await self._save()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from actors.rollout import Weights
+from cluster.briefing import Briefing
 from cluster.comparison import Answer, ShapeResult, compare
 from cluster.console import Console
 from cluster.curriculum import Curriculum
@@ -21,7 +22,7 @@ from reward.archive import Archive
 from reward.records import Candidate
 from reward.replay import Replay
 from reward.tasks import Task
-from rollout.episodes import Episode, Turn
+from rollout.episodes import Turn
 
 DRAWS_FOR_SLOWEST = 16
 
@@ -34,6 +35,7 @@ class Evaluator:
     player: Player
     archive: Archive
     console: Console
+    briefing: Briefing
 
     @property
     def _card(self) -> Card:
@@ -74,9 +76,7 @@ class Evaluator:
         write_json(self.run.evaluation_file, evaluation | compare(measured))
 
     async def _first_answers(self, tasks: Sequence[Task], weights: Weights | None) -> dict[Task, Turn]:
-        episodes = [
-            Episode(task=task, seed=0, greedy=True, schedules=self.curriculum.schedules(task)) for task in tasks
-        ]
+        episodes = [self.briefing.greedy(task) for task in tasks]
         played = await asyncio.gather(*(self.player.play([episode], weights=weights, turns=1) for episode in episodes))
         return {episode.task: episode.turns[0] for group in played for episode in group}
 

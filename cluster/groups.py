@@ -37,6 +37,11 @@ class Group:
     def turns(self) -> list[ScoredTurn]:
         return [turn for episode in self.episodes for turn in episode]
 
+    @property
+    def has_signal(self) -> bool:
+        """Answers that all score alike teach nothing."""
+        return len({turn.score.reward for turn in self.turns}) > 1
+
 
 def to_samples(group: Group, config: Config) -> list[Sample]:
     """One sample a turn. Its advantage compares its discounted return with those of the task's other turns."""

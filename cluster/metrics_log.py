@@ -38,10 +38,17 @@ class MetricsLog:
         with path.open("ab") as file:
             file.truncate(end)
 
+    def start(self, row: Row) -> None:
+        """Records what held before the first step, in a log that is still empty."""
+        if not self._path.stat().st_size:
+            self._write({"step": 0, **row})
+
     def append(self, row: Row) -> None:
         """A step that is repeated after a fault keeps its first record, which MLflow may have already."""
-        if row["step"] <= self.last["step"]:
-            return
+        if row["step"] > self.last["step"]:
+            self._write(row)
+
+    def _write(self, row: Row) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
             file.flush()

@@ -19,6 +19,12 @@ from configs.loader import ConfigError, load_config, to_yaml
 from configs.resume import changes_on_resume
 from configs.schema import Config
 from hgemm.card import gpu_count
+from reward.archive import Archive
+from rollout.budget import token_budget
+from rollout.chat import Chat
+from rollout.corpus.examples import split_by_file
+from rollout.corpus.store import Corpus
+from rollout.policy import create_policy, small_tokenizer
 
 
 def read_config(source: str, overrides: list[str]) -> Config:
@@ -41,6 +47,7 @@ def anchor(config: Config) -> Config:
     return replace(
         config,
         run=replace(config.run, dir=absolute(config.run.dir or str(runs_root() / str(config.run.name)))),
+        corpus=replace(config.corpus, dir=config.corpus.dir and absolute(config.corpus.dir)),
         policy=replace(config.policy, model=absolute(model) if model and Path(absolute(model)).is_dir() else model),
     )
 
@@ -75,15 +82,33 @@ def check_machine(config: Config) -> int:
     return min(found, 1) if config.cluster.share_gpu else found
 
 
-def check_model(config: Config, run: RunDirectory) -> None:
-    if config.policy.model is not None:
-        silence_telemetry()
-        from rollout.policy import create_policy
+def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> None:
+    """That it exists, and that its context holds the prompts. Those of a small Llama for schedules are tiny."""
+    policy, exemplars = config.policy, config.train.exemplars
+    if policy.model is None and config.rollout.form == "schedule" and not exemplars:
+        return
+    silence_telemetry()
+    try:
+        chat = Chat.load(create_policy(policy, run.base_policy)) if policy.model else Chat(small_tokenizer(policy))
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error).partition("\n")[0]) from None
+    tasks = curriculum.training + curriculum.held_out
+    if problem := token_budget(chat, tasks, config.rollout, policy.context_tokens, exemplars).problem:
+        raise UsageError(problem)
 
-        try:
-            create_policy(config.policy, run.base_policy)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+
+def check_corpus(config: Config, curriculum: Curriculum) -> None:
+    if not config.uses_corpus:
+        return
+    try:
+        pieces = Corpus.open(Path(str(config.corpus.dir))).pieces(without={task.key for task in curriculum.held_out})
+        if config.pretrain.steps:
+            split_by_file(pieces, config.pretrain.validation)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"corpus.dir: {error}") from None
+    retrieves = config.train.references or config.pretrain.references
+    if retrieves and importlib.util.find_spec("bm25s") is None:
+        raise UsageError("references are found by bm25s, which is not installed: run `pip install bm25s`")
 
 
 def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[str]:
@@ -93,7 +118,7 @@ def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[
         run.manifest() if run.manifest_file.exists() else {"id": uuid.uuid4().hex, "created": math.floor(time.time())}
     )
     changes = []
-    if Checkpoints(run).exist():
+    if Checkpoints(run).exist() or (Checkpoints(run.stages).exist() and not any(read_rows(run.metrics_file))):
         try:
             changes = changes_on_resume(load_config(str(run.config_file)), config)
         except ConfigError as error:
@@ -102,11 +127,20 @@ def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[
             raise UsageError(f"{run.path} began with other tasks.shapes or replay: restore them, or give a new run.dir")
     elif any(read_rows(run.metrics_file)):
         raise UsageError(f"{run.path} has records but no checkpoint to go on from: give a new run.dir")
-    else:  # Nothing has been learnt or judged yet, so anything may change.
-        shutil.rmtree(run.base_policy, ignore_errors=True)
-        write_json(run.manifest_file, {"id": manifest["id"], "created": manifest["created"], "tasks": digest})
+    else:  # Nothing has been learnt yet, so anything may change but the card that starter kernels were timed on.
+        for folder in (run.base_policy, run.stages.path):
+            shutil.rmtree(folder, ignore_errors=True)
+        kept = ("id", "created", "card") if _has_verdicts(run) else ("id", "created")
+        write_json(run.manifest_file, {key: manifest[key] for key in kept if key in manifest} | {"tasks": digest})
     for folder in (run.logs, run.reports, run.requests):
         folder.mkdir(exist_ok=True)
     write_text(run.config_file, redact(to_yaml(config)))
     take_requests(run)  # They were meant for an earlier driver.
     return changes
+
+
+def _has_verdicts(run: RunDirectory) -> bool:
+    if not run.archive_file.exists():
+        return False
+    with Archive(run.archive_file) as archive:
+        return len(archive) > 0

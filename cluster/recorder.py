@@ -44,7 +44,7 @@ def episode_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
         "staleness/max": max(staleness),
         "batch/groups": len(groups),
         "batch/answers": len(turns),
-        "batch/no_signal": fmean(len({turn.score.reward for turn in group.turns}) == 1 for group in groups),
+        "batch/no_signal": fmean(not group.has_signal for group in groups),
         "batch/answer_tokens": fmean(len(turn.turn.completion.token_ids) for turn in turns),
         "batch/cut_off": fmean(turn.turn.completion.cut_off for turn in turns),
         "batch/dropped_context": fmean(turn.turn.dropped_context for turn in turns),

@@ -121,6 +121,15 @@ class RunDirectory:
     def policy(self) -> Path:
         return self.path / "policy"
 
+    @property
+    def stages(self) -> "RunDirectory":
+        """Holds the checkpoints of the stages before RL, and a folder for each."""
+        return RunDirectory(self.path / "stages")
+
+    def stage(self, name: str) -> "RunDirectory":
+        """Where a stage keeps its metrics. RL keeps them in the run's own directory."""
+        return self if name == "hgemm_rl" else RunDirectory(self.stages.path / name)
+
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self.manifest_file)
         if manifest is None or "id" not in manifest:

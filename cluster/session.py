@@ -8,6 +8,7 @@ import ray
 from actors.cast import Cast
 from actors.placement import RoleError, Stage
 from actors.worker import SetupError, Site
+from cluster.briefing import Briefing
 from cluster.console import Console
 from cluster.crew import Crew, Needs
 from cluster.curriculum import Curriculum
@@ -20,6 +21,7 @@ from cluster.player import Player
 from cluster.recorder import Recorder
 from cluster.reports import write_best_kernels, write_reward_curve
 from cluster.run_dir import RunDirectory, write_json
+from cluster.stages import Stages
 from cluster.stopping import Stop, StoppedError
 from cluster.tracking import Tracker
 from cluster.trainer import Trainer
@@ -47,15 +49,19 @@ async def drive(
     crew = Crew(config, stage, needs, cast, curriculum.replay, run.manifest().get("card"))
     judging = Judging(crew, archive, console.fault)
     player = Player(crew, judging, config.rollout.turns, console.fault)
+    briefing, trainer = Briefing(config, curriculum, archive), Trainer(config, run, crew, console)
     driver = Driver(
         config=config,
         curriculum=curriculum,
         crew=crew,
         player=player,
-        trainer=Trainer(config, run, crew, console),
-        evaluator=Evaluator(config, run, curriculum, player, archive, console),
+        trainer=trainer,
+        evaluator=Evaluator(config, run, curriculum, player, archive, console, briefing),
         recorder=Recorder(config, run, crew, judging, console),
-        archive=archive,
+        briefing=briefing,
+        stages=Stages(
+            config, run, curriculum, briefing=briefing, player=player, trainer=trainer, console=console, stop=stop
+        ),
         console=console,
         stop=stop,
     )

@@ -5,13 +5,12 @@ import random
 from dataclasses import dataclass, field
 from typing import Self
 
+from cluster.briefing import Briefing
 from cluster.curriculum import Curriculum
 from cluster.errors import RunError
 from cluster.groups import Group
 from cluster.player import Player
 from configs.schema import Config
-from reward.archive import Archive
-from rollout.episodes import Episode, Exemplar
 
 
 @dataclass(eq=False)
@@ -24,8 +23,10 @@ class _Flight:
 class GroupStream:
     """At most `staleness + 1` steps' worth of groups is ever under way or waiting, which bounds every queue."""
 
-    def __init__(self, config: Config, curriculum: Curriculum, player: Player, archive: Archive, position: int) -> None:
-        self._config, self._curriculum, self._player, self._archive = config, curriculum, player, archive
+    def __init__(
+        self, config: Config, curriculum: Curriculum, player: Player, briefing: Briefing, position: int
+    ) -> None:
+        self._config, self._curriculum, self._player, self._briefing = config, curriculum, player, briefing
         self._launched = position
         self._flights: list[_Flight] = []
 
@@ -73,14 +74,7 @@ class GroupStream:
     async def _play(self, flight: _Flight, position: int) -> Group:
         train = self._config.train
         task = self._curriculum.task_at(position, train.seed)
-        rng = random.Random(f"{train.seed}/group/{position}")
-        drawn = self._archive.exemplars(task, train.exemplars, rng) if train.exemplars else []
-        exemplars = tuple(Exemplar(entry.candidate, entry.verdict) for entry in drawn)
-        schedules = self._curriculum.schedules(task)
-        episodes = [
-            Episode(task=task, seed=rng.getrandbits(48), schedules=schedules, exemplars=exemplars)
-            for _ in range(train.group_size)
-        ]
+        episodes = self._briefing.group(task, random.Random(f"{train.seed}/group/{position}"))
 
         def on_sampled(version: int) -> None:
             flight.version = version

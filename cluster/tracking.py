@@ -108,9 +108,11 @@ class Tracker:
         if (tags := self.tags) != self._sent_tags:
             self._log_batch(tags=tags)
             self._sent_tags = tags
-        for rows, offset in self._unsent_rows():
+        for rows, offset in _batches(self._run.metrics_file, self._state.get("offset", 0)):
             self._log_batch(rows=rows)
             self._save(offset=offset)
+        for name, steps in self._config.stage_steps.items() if self._config.staged else ():
+            self._sync_stage(name, steps, ending)
         self._upload_reports()
         if not ending:
             return
@@ -123,6 +125,27 @@ class Tracker:
                 client.log_artifacts(run_id, str(self._run.policy), "policy")
             self._save(evaluated=evaluation["time"])
         client.set_terminated(run_id, ending)
+
+    def _sync_stage(self, name: str, steps: int, ending: str | None) -> None:
+        """A stage is a child run from its first row on. That row's time tells a stage that was begun afresh."""
+        file, client = self._run.stage(name).metrics_file, self._client
+        if (first := next(read_rows(file), None)) is None:
+            return
+        began, key = round(1000 * first[0]["time"]), f"stage.{name}"
+        if self._state.get(key, {}).get("began") != began:
+            experiment, parent = self._state["experiment_id"], self._state["run_id"]
+            tags = {"gemmsmith.id": f"{parent}/{name}/{began}", "mlflow.parentRunId": parent, "stage": name}
+            found = client.search_runs([experiment], f"tags.`gemmsmith.id` = '{tags['gemmsmith.id']}'", max_results=1)
+            tags["reward_source"] = self._config.reward.source
+            run = found[0] if found else client.create_run(experiment, began, tags, name)
+            self._save(**{key: {"began": began, "run_id": run.info.run_id, "offset": 0, "step": 0, "status": None}})
+        stage = self._state[key]
+        for rows, offset in _batches(file, stage["offset"]):
+            self._log_batch(rows=rows, run_id=stage["run_id"])
+            self._save(**{key: (stage := stage | {"offset": offset, "step": rows[-1]["step"]})})
+        if (status := "FINISHED" if stage["step"] >= steps else ending or "RUNNING") != stage["status"]:
+            (client.update_run if status == "RUNNING" else client.set_terminated)(stage["run_id"], status)
+            self._save(**{key: stage | {"status": status}})
 
     def _open(self) -> Any:
         """Finds the run by a tag, so that a driver killed at any moment still has one run in MLflow."""
@@ -162,19 +185,9 @@ class Tracker:
             self._say(f"The run in MLflow: {run_page(self.uri, self._run)}")
         return client
 
-    def _unsent_rows(self) -> Iterator[tuple[list[Row], int]]:
-        rows: list[Row] = []
-        end = 0
-        for row, offset in read_rows(self._run.metrics_file, self._state.get("offset", 0)):
-            if rows and sum(map(len, (*rows, row))) > MAX_BATCH:
-                yield rows, end
-                rows = []
-            rows.append(row)
-            end = offset
-        if rows:
-            yield rows, end
-
-    def _log_batch(self, rows: list[Row] | None = None, tags: Mapping[str, str] | None = None) -> None:
+    def _log_batch(
+        self, rows: list[Row] | None = None, tags: Mapping[str, str] | None = None, run_id: str | None = None
+    ) -> None:
         """A metric carries its row's time. MLflow keeps one of equal metrics, so sending a row twice is harmless."""
         from mlflow.entities import Metric, RunTag
 
@@ -185,7 +198,7 @@ class Tracker:
             if name not in ("step", "time") and not isinstance(value, str)
         ]
         run_tags = [RunTag(name, value) for name, value in (tags or {}).items()]
-        self._client.log_batch(self._state["run_id"], metrics=metrics, tags=run_tags)
+        self._client.log_batch(run_id or self._state["run_id"], metrics=metrics, tags=run_tags)
 
     def _upload_reports(self) -> None:
         reports, run_id = self._run.reports, self._state["run_id"]
@@ -201,3 +214,16 @@ class Tracker:
     def _save(self, **changes: Any) -> None:
         self._state = {**self._state, **changes}
         write_json(self._run.tracking_file, self._state, durable=False)
+
+
+def _batches(file: Path, start: int) -> Iterator[tuple[list[Row], int]]:
+    rows: list[Row] = []
+    end = 0
+    for row, offset in read_rows(file, start):
+        if rows and sum(map(len, (*rows, row))) > MAX_BATCH:
+            yield rows, end
+            rows = []
+        rows.append(row)
+        end = offset
+    if rows:
+        yield rows, end

@@ -7,7 +7,6 @@ from actors.rollout import Weights
 from cluster.checkpoints import Checkpoint, Checkpoints, PublishedWeights, keep_copy
 from cluster.console import Console
 from cluster.crew import Crew
-from cluster.curriculum import Curriculum
 from cluster.run_dir import RunDirectory
 from configs.schema import Config
 from learner.samples import Sample, StepReport
@@ -24,8 +23,8 @@ class Trainer:
         # Episodes in flight may have been given any version within the bound on staleness.
         self._published = PublishedWeights(run, max(config.run.keep_weights, config.train.staleness + 2))
 
-    async def start(self, curriculum: Curriculum) -> None:
-        """Brings newly assembled ranks to the last checkpoint, or through the warm-up if there is none."""
+    async def start(self) -> bool:
+        """Loads the policy on newly assembled ranks, and RL's last checkpoint. Returns whether there was one."""
         crew = self._crew
         await crew.learner.enter()
         if not crew.base.done():
@@ -35,11 +34,13 @@ class Trainer:
             await crew.learner.call("load_checkpoint", checkpoint.directory)
             self.step, self.position, self.saved_step = checkpoint.step, checkpoint.position, checkpoint.step
             self._console.say(f"Resuming from the checkpoint of step {self.step}.")
-            await self._publish()
-        else:
-            await self._warm_up(curriculum)
-            keep_copy((await self._publish()).directory, self._run.warmup_policy)
-            await self.checkpoint()
+            await self.publish()
+        return checkpoint is not None
+
+    async def begin_rl(self) -> None:
+        """Makes the learner's present weights version 0."""
+        keep_copy((await self.publish()).directory, self._run.warmup_policy)
+        await self.checkpoint()
 
     async def update(self, samples: Sequence[Sample], groups: int) -> StepReport:
         """One GRPO step. Rollouts that start after it use the new weights."""
@@ -61,20 +62,9 @@ class Trainer:
         assert self._crew.weights is not None
         keep_copy(self._crew.weights.directory, self._run.policy)
 
-    async def _publish(self) -> Weights:
+    async def publish(self) -> Weights:
         weights = Weights(self.step, self._published.new_directory(self.step))
         await self._crew.learner.call("publish", weights.directory)
         self._crew.weights = weights
+        self._published.prune()
         return weights
-
-    async def _warm_up(self, curriculum: Curriculum) -> None:
-        steps, learner = self._config.warmup.steps, self._crew.learner
-        if not steps:
-            return
-        schedules = {task: curriculum.schedules(task) for task in curriculum.training} if curriculum.replay else None
-        await learner.call("begin_warmup", await asyncio.shield(self._crew.card), curriculum.training, schedules)
-        for step in range(steps):
-            report = await learner.call("warmup_step", self._config.train.seed * steps + step)
-            for alarm in report.alarms:
-                self._console.fault(alarm)
-            self._console.progress("warm-up", step + 1, steps, f"loss {report.metrics.get('loss', float('nan')):.3f}")

@@ -40,7 +40,8 @@ class Training:
         self._address = ray_session.cluster_address(config.cluster.address)
         self._gpus = gpus or (preflight.check_machine(config) if self._address is None else 0)
         self._curriculum: Curriculum = read_curriculum(config)
-        preflight.check_model(config, self.run)
+        preflight.check_corpus(config, self._curriculum)
+        preflight.check_model(config, self.run, self._curriculum)
         self._facts = {"name": config.run.name, "steps": config.train.steps, "reward_source": config.reward.source}
 
     def execute(self) -> None:

@@ -39,6 +39,8 @@ class ClusterConfig:
     """Where the policy samples and learns."""
     share_gpu: bool = False
     """All roles use one GPU and take turns, so that timing has the card alone."""
+    gpu_gib: float = 79.0
+    """The memory of one GPU, which `gemmsmith plan` checks against."""
 
     learner: PlacementConfig = field(default_factory=PlacementConfig)
     rollout: PoolConfig = field(default_factory=PoolConfig)
@@ -56,5 +58,5 @@ class ClusterConfig:
     autoscale_every_s: float = 60.0
 
     def __post_init__(self) -> None:
-        require_positive(self, "placement_timeout_s", "call_timeout_s", "autoscale_every_s")
+        require_positive(self, "gpu_gib", "placement_timeout_s", "call_timeout_s", "autoscale_every_s")
         require_not_negative(self, "retries")

@@ -8,6 +8,7 @@ from configs.bounds import require_not_negative, require_positive
 from configs.cluster import ClusterConfig
 from configs.learner import LearnerConfig
 from configs.policy import PolicyConfig
+from configs.recipe import CorpusConfig, PretrainConfig, SelfTrainingConfig
 from configs.reward import JudgeConfig, ScoreConfig
 from configs.rollout import RolloutConfig
 
@@ -55,7 +56,7 @@ class TasksConfig:
 @dataclass(frozen=True, kw_only=True)
 class WarmupConfig:
     steps: int = 60
-    """Supervised steps on legal schedules drawn at random. They teach the format, and nothing about speed."""
+    """Supervised steps on random legal schedules, or starter kernels. They teach the form, and nothing about speed."""
     batch: int = 32
 
     def __post_init__(self) -> None:
@@ -73,14 +74,20 @@ class TrainConfig:
     staleness: int = 0
     """How many updates old the policy that sampled an episode may be when it is trained on. 0 is synchronous."""
     exemplars: int = 0
-    """Scored kernels from the archive that a training prompt shows."""
+    """Scored kernels from the archive that a prompt shows."""
+    references: int = 0
+    """Pieces of the corpus that a prompt shows, as far as they fit."""
+    starters: int = 6
+    """With the `source` and `edit` forms, how many starter kernels are judged for each task before the warm-up."""
+    patience: int = 20
+    """The run stops after this many steps in a row without a correct kernel. 0 never stops it."""
     discount: float = 0.4
     """The share of a later turn's reward that the turn before it earns."""
     seed: int = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "groups")
-        require_not_negative(self, "staleness", "exemplars", "seed")
+        require_not_negative(self, "staleness", "exemplars", "references", "starters", "patience", "seed")
         if self.group_size < 2:
             raise ValueError(f"group_size must be at least 2, not {self.group_size}: GRPO compares a task's answers")
         if not 0 <= self.discount <= 1:
@@ -145,7 +152,10 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     tasks: TasksConfig = field(default_factory=TasksConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
+    corpus: CorpusConfig = field(default_factory=CorpusConfig)
+    pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    self_training: SelfTrainingConfig = field(default_factory=SelfTrainingConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -162,6 +172,23 @@ class Config:
             raise ValueError("cluster.share_gpu is for one GPU: set learner.ranks and rollout.tensor_parallel to 1")
         if self.policy.model is not None and self.cluster.device == "cuda" and self.rollout.engine != "vllm":
             raise ValueError("a pretrained model on a GPU is sampled by vLLM: set rollout.engine=vllm")
+        if self.uses_corpus and not self.corpus.dir:
+            raise ValueError("pretrain.steps and train.references need corpus.dir: make one with `gemmsmith corpus`")
+
+    @property
+    def uses_corpus(self) -> bool:
+        return bool(self.pretrain.steps or self.train.references)
+
+    @property
+    def stage_steps(self) -> dict[str, int]:
+        """The stages that are not skipped, in order."""
+        steps = {name: getattr(self, name).steps for name in ("pretrain", "warmup", "self_training")}
+        return {name: count for name, count in steps.items() if count} | {"hgemm_rl": self.train.steps}
+
+    @property
+    def staged(self) -> bool:
+        """More than a warm-up on schedules precedes RL, so the stages have checkpoints and MLflow runs of their own."""
+        return bool(self.pretrain.steps or self.self_training.steps) or self.rollout.form != "schedule"
 
     @property
     def replay(self) -> bool:

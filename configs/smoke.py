@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from configs.policy import PolicyConfig
+from configs.recipe import PretrainConfig, SelfTrainingConfig
 from configs.schema import Config, EvaluationConfig, WarmupConfig
 
 STEPS = 2
@@ -28,8 +29,10 @@ def smoke_config(config: Config, suffix: str) -> Config:
         run=replace(config.run, name=f"{config.run.name}-{suffix}", dir=run_dir),
         tasks=replace(config.tasks, limit=4, held_out=min(2, config.tasks.held_out)),
         policy=policy,
+        pretrain=PretrainConfig(),
         warmup=WarmupConfig(steps=2, batch=2 * groups),
-        train=replace(config.train, steps=STEPS, groups=groups, group_size=2),
+        self_training=SelfTrainingConfig(),
+        train=replace(config.train, steps=STEPS, groups=groups, group_size=2, exemplars=0, references=0),
         # A tiny model writes no CUDA, and the judge needs something to compile.
         rollout=replace(config.rollout, form="schedule", grammar=True, max_answer_tokens=96),
         evaluation=EvaluationConfig(search_schedules=2),

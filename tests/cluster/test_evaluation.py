@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cluster.briefing import Briefing
 from cluster.comparison import Answer, ShapeResult, compare
 from cluster.curriculum import read_curriculum
 from cluster.evaluation import Evaluator
@@ -96,7 +97,8 @@ def test_slow_schedules_are_measured_to_price_an_invalid_answer(tmp_path):
     wrong, unread = SimpleNamespace(candidate=Candidate("// wrong")), SimpleNamespace(candidate=None)
     with Archive(tmp_path / "archive") as archive:
         player = SimpleNamespace(crew=crew, judging=Judging(crew, archive, pytest.fail))
-        evaluator = Evaluator(config, None, read_curriculum(config), player, archive, None)
+        curriculum = read_curriculum(config)
+        evaluator = Evaluator(config, None, curriculum, player, archive, None, Briefing(config, curriculum, archive))
         result = asyncio.run(evaluator._contest(SMALL, wrong, unread, None))
     rows = [parse_schedule(candidate.schedule).m for _, candidate in meter.jobs if candidate.schedule]
     assert len(rows) > 10

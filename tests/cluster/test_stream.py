@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from actors.stand_ins import StandInRollout
+from cluster.briefing import Briefing
 from cluster.curriculum import Curriculum
 from cluster.errors import RunError
 from cluster.groups import Group, to_samples
@@ -49,7 +50,7 @@ def run(player, *overrides, position=0, archive=None):
 
     async def steps():
         batches = []
-        with GroupStream(config, CURRICULUM, player, archive, position) as stream:
+        with GroupStream(config, CURRICULUM, player, Briefing(config, CURRICULUM, archive), position) as stream:
             for version in range(STEPS):
                 player.version = version
                 batches.append(await stream.take(version))
