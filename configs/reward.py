@@ -16,10 +16,12 @@ class JudgeConfig:
     """For kernels under 20 us, whose times scatter most and cost least."""
     promising_speedup: float = 0.5
     """A candidate that screens slower than this, relative to cuBLASLt tuned, keeps its screening time."""
+    profile: bool = False
+    """Adds Nsight Compute's figures to each kernel that is the best so far on its task. Each takes a few seconds."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value <= 0 and name != "promising_speedup":
+            if value <= 0 and name not in ("promising_speedup", "profile"):
                 raise ValueError(f"{name} must be positive, not {value}")
 
 

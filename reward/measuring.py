@@ -10,6 +10,7 @@ from configs.reward import JudgeConfig
 from hgemm.card import Card, detect_card
 from reward.child import Child, ChildTimeoutError
 from reward.compiling import Build
+from reward.nsight import NsightUnavailableError, profile
 from reward.records import JudgeError, Verdict
 from reward.tasks import Task
 
@@ -46,6 +47,8 @@ class Meter:
         self._spare = Child(service)
         self._checked_at = 0.0
         self._noisy = False
+        self._profiling = config.profile
+        self._best_speedups: dict[Task, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +75,9 @@ class Meter:
             except JudgeError as error:
                 log.warning("measuring %s failed, and is tried again in a new worker: %s", task.gemm.shape, error)
                 verdict = self._measure(task, build, threshold)
+            if self._profiling and verdict.speedup and verdict.speedup > self._best_speedups.get(task, 0.0):
+                self._best_speedups[task] = verdict.speedup
+                verdict = self._with_profile(verdict, task, build)
             return replace(verdict, card=self.card.name, noisy=self._noisy)
 
     def screen(self, task: Task, builds: list[Build]) -> list[float]:
@@ -79,6 +85,14 @@ class Meter:
         with self._lock:
             self._check_card()
             return list(self._ready_worker().call("screen", task.gemm, builds, timeout_s=_SETUP_TIMEOUT_S))
+
+    def _with_profile(self, verdict: Verdict, task: Task, build: Build) -> Verdict:
+        try:
+            return replace(verdict, profile=profile(task.gemm, build))
+        except NsightUnavailableError as error:
+            log.warning("verdicts will lack Nsight Compute's figures: %s", error)
+            self._profiling = False
+            return verdict
 
     def _measure(self, task: Task, build: Build, threshold: float) -> Verdict:
         self._check_card()

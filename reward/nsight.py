@@ -11,12 +11,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hgemm.gemm import Gemm
 from reward.child import child_environment
 from reward.compiling import Build
+from reward.records import Profile
 from reward.run_once import MARK
 
 _START_S, _EACH_S = 30, 10
@@ -33,24 +33,6 @@ _METRICS = {
 
 class NsightUnavailableError(RuntimeError):
     """The tool is missing, or may not watch this GPU."""
-
-
-@dataclass(frozen=True)
-class Profile:
-    """Nsight Compute's figures for a candidate's longest kernel."""
-
-    memory_percent: float
-    compute_percent: float
-    occupancy_percent: float
-    l1_hit_percent: float
-    l2_hit_percent: float
-
-    def __str__(self) -> str:
-        return (
-            f"memory throughput {self.memory_percent:.0f}% of peak, compute {self.compute_percent:.0f}%, achieved "
-            f"occupancy {self.occupancy_percent:.0f}%, L1 hits {self.l1_hit_percent:.0f}%, "
-            f"L2 hits {self.l2_hit_percent:.0f}%"
-        )
 
 
 def sanitize(jobs: Sequence[tuple[Gemm, Build]], tool: str = "memcheck") -> list[str | None]:

@@ -45,6 +45,24 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Profile:
+    """Nsight Compute's figures for a candidate's longest kernel."""
+
+    memory_percent: float
+    compute_percent: float
+    occupancy_percent: float
+    l1_hit_percent: float
+    l2_hit_percent: float
+
+    def __str__(self) -> str:
+        return (
+            f"memory throughput {self.memory_percent:.0f}% of peak, compute {self.compute_percent:.0f}%, achieved "
+            f"occupancy {self.occupancy_percent:.0f}%, L1 hits {self.l1_hit_percent:.0f}%, "
+            f"L2 hits {self.l2_hit_percent:.0f}%"
+        )
+
+
+@dataclass(frozen=True)
 class Verdict:
     status: Status
     message: str
@@ -55,6 +73,7 @@ class Verdict:
     """The largest absolute difference from the reference, over the reference's root mean square."""
     roofline_share: float | None = None
     resources: Resources | None = None
+    profile: Profile | None = None
     card: str | None = None
     replay: bool = False
     """The times were recorded earlier, not measured now."""
@@ -75,8 +94,8 @@ class Verdict:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Verdict":
-        resources = fields.get("resources")
-        return cls(**{**fields, "resources": Resources(**resources) if resources else None})
+        nested = {"resources": Resources, "profile": Profile}
+        return cls(**fields | {name: kind(**fields[name]) for name, kind in nested.items() if fields.get(name)})
 
 
 class Judge(Protocol):

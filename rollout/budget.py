@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from configs.rollout import RolloutConfig
 from hgemm.card import H100
 from hgemm.schedules import legal_schedules
-from reward.records import Candidate, Resources, Verdict
+from reward.records import Candidate, Profile, Resources, Verdict
 from reward.tasks import Task
 from rollout.chat import Chat
 from rollout.episodes import Exemplar
@@ -19,7 +19,15 @@ CHARACTERS_PER_TOKEN = 2.0
 REASONING_TOKENS = 128
 """The least room for the analysis and the design."""
 # Only its length matters: it has every figure that a prompt can show, at full width.
-_WIDEST_VERDICT = Verdict("ok", "", 10000.0, 10000.0, roofline_share=1.0, resources=Resources(255, 1000, 200000, 1.0))
+_WIDEST_VERDICT = Verdict(
+    "ok",
+    "",
+    10000.0,
+    10000.0,
+    roofline_share=1.0,
+    resources=Resources(255, 1000, 200000, 1.0),
+    profile=Profile(*[100.0] * 5),
+)
 
 
 @dataclass(frozen=True)

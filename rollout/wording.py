@@ -77,6 +77,8 @@ def feedback(verdict: Verdict | None) -> str:
     figures = [f"{verdict.speedup:.2f} times the baseline's speed", f"{verdict.device_us:.1f} us"]
     if verdict.roofline_share is not None:
         figures.append(f"{verdict.roofline_share:.0%} of the roofline")
+    if verdict.profile:
+        figures.append(str(verdict.profile))
     if resources := verdict.resources:
         figures.append(str(resources))
     return ", ".join(figures)

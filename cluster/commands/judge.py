@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,27 +77,26 @@ def _judge(task: Task, candidates: list[Candidate | Verdict], args: argparse.Nam
         verdicts = iter(judge.judge([(task, each) for each in candidates if isinstance(each, Candidate)]))
         for each in candidates:
             candidate, verdict = (each, next(verdicts)) if isinstance(each, Candidate) else (None, each)
-            extra: dict[str, Any] = {}
             if candidate and verdict.ok and isinstance(build := judge.compiler.compile(task, candidate), Build):
-                verdict, extra = _inspect(task, build, verdict, args)
-            reports.append({**verdict.to_json(), **extra, "reward": score(verdict, candidate, ScoreConfig()).reward})
+                verdict = _inspect(task, build, verdict, args)
+            reports.append({**verdict.to_json(), "reward": score(verdict, candidate, ScoreConfig()).reward})
     return reports
 
 
-def _inspect(task: Task, build: Build, verdict: Verdict, args: argparse.Namespace) -> tuple[Verdict, dict[str, Any]]:
+def _inspect(task: Task, build: Build, verdict: Verdict, args: argparse.Namespace) -> Verdict:
     """A tool that is missing is reported, and changes no status."""
-    message, extra = verdict.message, {}
+    notes = [verdict.message]
     try:
         for tool in ("memcheck", "racecheck") if args.sanitize else ():
             if report := sanitize([(task.gemm, build)], tool)[0]:
-                return Verdict("incorrect", f"{tool}: {report}", resources=verdict.resources, card=verdict.card), {}
-            message += f"; passed {tool}"
+                return Verdict("incorrect", f"{tool}: {report}", resources=verdict.resources, card=verdict.card)
+            notes.append(f"passed {tool}")
     except NsightUnavailableError as error:
-        message += f"; not sanitized: {error}"
+        notes.append(f"not sanitized: {error}")
     try:
         if args.profile:
-            figures = profile(task.gemm, build)
-            message, extra = f"{message}; {figures}", {"profile": asdict(figures)}
+            verdict = replace(verdict, profile=profile(task.gemm, build))
+            notes.append(str(verdict.profile))
     except NsightUnavailableError as error:
-        message += f"; not profiled: {error}"
-    return replace(verdict, message=message), extra
+        notes.append(f"not profiled: {error}")
+    return replace(verdict, message="; ".join(notes))

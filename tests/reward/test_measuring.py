@@ -5,10 +5,15 @@ import pytest
 
 from configs.reward import JudgeConfig
 from hgemm.card import H100
+from hgemm.gemm import Gemm
 from reward import measuring
 from reward.measuring import Meter, SlowCardError
-from reward.records import JudgeError
+from reward.nsight import NsightUnavailableError
+from reward.records import JudgeError, Profile, Verdict
+from reward.tasks import HgemmTask
 from tests.reward.suite import TASK
+
+SERVICE = "tests.reward.stand_in:StandInService"
 
 
 @pytest.fixture
@@ -16,8 +21,7 @@ def meter(tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "_CANARY_INTERVAL_S", 0)
     monkeypatch.setattr(measuring, "_RECOVERY_WAITS_S", (0.01,))
     before = psutil.Process().children()
-    service = "tests.reward.stand_in:StandInService"
-    with Meter(JudgeConfig(run_timeout_s=2), tmp_path, card=H100, service=service) as opened:
+    with Meter(JudgeConfig(run_timeout_s=2), tmp_path, card=H100, service=SERVICE) as opened:
         yield opened
     assert set(psutil.Process().children()) <= set(before)
 
@@ -67,3 +71,21 @@ def test_a_deadline_missed_on_a_slow_card_is_not_the_kernels_fault(meter, tmp_pa
     (tmp_path / "slow").touch()
     with pytest.raises(JudgeError, match="slow"):
         meter.measure(TASK, "hangs")
+
+
+def test_each_new_best_is_profiled_until_the_profiler_fails(tmp_path, monkeypatch, caplog):
+    figures, asked = Profile(80, 10, 12, 0, 9), []
+
+    def stand_in_profiler(gemm, build):
+        asked.append(gemm.m)
+        if gemm.m > 1:
+            raise NsightUnavailableError("no rights")
+        return figures
+
+    monkeypatch.setattr(measuring, "profile", stand_in_profiler)
+    with Meter(JudgeConfig(profile=True), tmp_path, card=H100, service=SERVICE) as meter:
+        verdicts = [meter.measure(HgemmTask(Gemm(m, 8, 8)), "fine") for m in (1, 1, 2, 3)]
+    assert [(verdict.ok, verdict.profile) for verdict in verdicts] == [(True, figures), *[(True, None)] * 3]
+    assert Verdict.from_json(verdicts[0].to_json()) == verdicts[0]
+    assert asked == [1, 2]
+    assert "no rights" in caplog.text
