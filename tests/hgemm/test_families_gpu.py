@@ -49,11 +49,12 @@ def test_random_schedules_are_correct(judge, gemm):
     assert not failures
 
 
-def test_each_family_passes_racecheck(judge):
-    gemm = Gemm(136, 264, 520)
-    legal = [each for each in map(parse_schedule, RACECHECKED) if each.why_illegal(gemm, judge.card) is None]
+@pytest.mark.parametrize("line", RACECHECKED)
+def test_each_family_passes_racecheck(judge, line):
+    gemm, schedule = Gemm(136, 264, 520), parse_schedule(line)
+    if reason := schedule.why_illegal(gemm, judge.card):
+        pytest.skip(reason)
     try:
-        reports = sanitize([(gemm, judge.compiler.compile(*scheduled(gemm, each))) for each in legal], "racecheck")
+        assert sanitize([(gemm, judge.compiler.compile(*scheduled(gemm, schedule)))], "racecheck") == [None]
     except NsightUnavailableError as error:
         pytest.skip(str(error))
-    assert not {str(each): report for each, report in zip(legal, reports, strict=True) if report}

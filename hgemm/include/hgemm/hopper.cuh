@@ -231,8 +231,6 @@ class Hopper {
       __syncwarp();
       block.meet(true);
       if (elect_one()) block.produce(left, right);
-      __syncwarp();
-      if constexpr (kClustered && kPeers == 1) cluster_wait();  // Pairs with the arrival that it did not wait on.
     } else {
       if constexpr (Config::trade_registers) take_registers<Config::consumers == 2 ? 232 : 160>();
       block.meet(false);
