@@ -48,7 +48,7 @@ def build_launcher() -> Path:
                 detail = getattr(error, "stderr", str(error)).strip()[:1000]
                 raise RuntimeError(f"cannot build the native launcher; set CXX to a C++20 compiler: {detail}") from None
             publish(path, Path(scratch, "native.so").read_bytes())
-        load.cache_clear()
+    load.cache_clear()
     return path
 
 

@@ -81,6 +81,7 @@ class Bencher:
                 choice = min(times_us, key=times_us.__getitem__)
             self._calls[name] = variants[choice]
             variants[choice]()
+        hgemm.matmul(a, b)  # The second call takes the warm path, which is the one that is timed.
         ours, theirs = hgemm.matmul(a, b), torch.matmul(a, b)
         norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
         if not norm(ours.sub_(theirs)) <= _MOST_ERROR[gemm.dtype] * norm(theirs):

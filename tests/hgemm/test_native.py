@@ -17,11 +17,21 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ com
 WORD, STREAM = ctypes.c_size_t, 0xABC0
 
 
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    """Built in a cache of its own, or running the tests would switch it on for the user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        native.build_launcher()
+        built = native.load()
+    native.load.cache_clear()
+    return built
+
+
 @pytest.fixture
-def rig(monkeypatch):
+def rig(extension, monkeypatch):
     """The extension with a route for [5,8] @ [8,3], and the launches that it makes as (stream, arguments)."""
-    native.build_launcher()
-    extension, launches = native.load(), []
+    launches = []
     monkeypatch.setattr(launcher, "hot_calls", lambda: (None, None))
     line = "// launch: k grid=1 block=1 args=(A, B, C, WORKSPACE + 16, N)\n// workspace: 64"
     call = launcher.BoundCall(make_plan(line, Gemm(5, 3, 8), H100), [1], (0, 0, 0, 0))
