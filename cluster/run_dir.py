@@ -11,22 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cluster.errors import UsageError
+from hgemm.files import publish
 
 FORMAT = 1
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     """Readers see the old file or the new one, and never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    publish(path, text.encode(errors="replace"), durable)
 
 
 def write_json(path: Path, document: dict[str, Any], *, durable: bool = True) -> None:

@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
 def publish(path: Path, data: bytes, durable: bool = True) -> None:
     """A reader sees all of the file or none. `durable` waits for the disk, which a cache need not do."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with draft.open("wb") as file:
             file.write(data)
