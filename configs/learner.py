@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from configs.bounds import require_not_negative, require_positive
+
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerConfig:
@@ -37,7 +39,8 @@ class LearnerConfig:
     """A step raises its alarm when sampler and learner differ by more than this, in nats a token."""
 
     def __post_init__(self) -> None:
-        for name in (
+        require_positive(
+            self,
             "ranks",
             "micro_batch_tokens",
             "logprob_chunk_tokens",
@@ -49,12 +52,8 @@ class LearnerConfig:
             "clip_high",
             "advantage_clip",
             "logprob_gap_alarm",
-        ):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
-        for name in ("weight_decay", "kl_weight", "entropy_weight"):
-            if not getattr(self, name) >= 0:
-                raise ValueError(f"{name} must not be negative, not {getattr(self, name)}")
+        )
+        require_not_negative(self, "weight_decay", "kl_weight", "entropy_weight")
         if not 0 < self.clip_low < 1:
             raise ValueError(f"clip_low must be between 0 and 1, not {self.clip_low}")
         if self.zero_stage not in (2, 3):

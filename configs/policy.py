@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from configs.bounds import require_not_negative, require_positive
+
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyConfig:
@@ -27,12 +29,8 @@ class PolicyConfig:
     """How many byte pairs the small Llama's tokenizer learns from CUDA text. Schedules need none."""
 
     def __post_init__(self) -> None:
-        for name in ("context_tokens", "lora_alpha", "hidden_size", "layers", "heads"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
-        for name in ("lora_rank", "merges", "seed"):
-            if getattr(self, name) < 0:
-                raise ValueError(f"{name} must not be negative, not {getattr(self, name)}")
+        require_positive(self, "context_tokens", "lora_alpha", "hidden_size", "layers", "heads")
+        require_not_negative(self, "lora_rank", "merges", "seed")
         if self.hidden_size % (2 * self.heads):
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of twice heads ({self.heads})")
         if self.model is not None and not self.model.strip():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from configs.bounds import require_not_negative, require_positive
+
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeConfig:
@@ -20,9 +22,8 @@ class JudgeConfig:
     """Adds Nsight Compute's figures to each kernel that is the best so far on its task. Each takes a few seconds."""
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value <= 0 and name not in ("promising_speedup", "profile"):
-                raise ValueError(f"{name} must be positive, not {value}")
+        require_positive(self, "compile_timeout_s", "compile_memory_mb", "run_timeout_s")
+        require_positive(self, "screen_calls", "confirm_calls", "short_confirm_calls")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,4 @@ class ScoreConfig:
     """The penalty for each character of the candidate."""
 
     def __post_init__(self) -> None:
-        for name in ("deviation_weight", "length_weight"):
-            if getattr(self, name) < 0:
-                raise ValueError(f"{name} must not be negative, not {getattr(self, name)}")
+        require_not_negative(self, "deviation_weight", "length_weight")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from configs.bounds import require_positive
+
 Form = Literal["schedule", "source", "edit"]
 
 
@@ -26,9 +28,9 @@ class RolloutConfig:
     cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("replicas", "temperature", "max_answer_tokens", "turns", "max_sequences", "tensor_parallel"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        require_positive(
+            self, "replicas", "temperature", "max_answer_tokens", "turns", "max_sequences", "tensor_parallel"
+        )
         if not 0 < self.gpu_memory_share <= 1:
             raise ValueError(f"gpu_memory_share must be above 0 and at most 1, not {self.gpu_memory_share}")
         if self.tensor_parallel > 1 and self.engine != "vllm":
