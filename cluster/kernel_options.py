@@ -26,7 +26,7 @@ def add_product(parser: argparse.ArgumentParser) -> None:
 
 
 def add_shapes(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    explanation = "grid, llm, MxNxK values or files"
+    explanation = "grid, llm, test, validation, MxNxK values or files"
     parser.add_argument("--shapes", nargs="+", required=not default, default=[default], help=explanation)
     add_product(parser)
 

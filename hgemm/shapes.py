@@ -12,7 +12,7 @@ from hgemm.gemm import Gemm
 
 GRID_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
 
-_LLM_SHAPES = Path(__file__).parent / "data" / "llm_shapes.csv"
+_LISTS = {name: Path(__file__).parent / "data" / f"{name}_shapes.csv" for name in ("llm", "test", "validation")}
 _LOOKS_LIKE_SHAPE = re.compile(r"[-+\d.\s]+([x_*\u00d7][-+\d.\s]*)+", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
 _SCIENTIFIC = re.compile(r"[0-9](\.[0-9]*)?e\+?[0-9]{1,2}", re.IGNORECASE)
@@ -23,14 +23,14 @@ _DELIMITERS = "\t;,|"
 
 
 def read_shapes(specs: Sequence[str]) -> list[Gemm]:
-    """The shapes that `specs` name, in order and without repeats. Each is `grid`, `llm`, `MxNxK` or a file."""
+    """The shapes that `specs` name, in order and without repeats. Each is a suite's name, `MxNxK` or a file."""
     return list(dict.fromkeys(gemm for spec in specs for gemm in _read_spec(spec)))
 
 
 def _read_spec(spec: str) -> list[Gemm]:
     if spec.lower() == "grid":
         return [Gemm(m, n, k) for m, n, k in itertools.product(GRID_SIZES, repeat=3)]
-    path = _LLM_SHAPES if spec.lower() == "llm" else Path(spec).expanduser()
+    path = _LISTS.get(spec.lower()) or Path(spec).expanduser()
     values = [value for value in spec.split(",") if value.strip()]
     if values and all(_LOOKS_LIKE_SHAPE.fullmatch(value) for value in values):
         return [Gemm.parse(value) for value in values]
