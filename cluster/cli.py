@@ -22,6 +22,7 @@ COMMANDS = {
     "corpus": "build the text for pre-training, and for the references in prompts",
     "judge": "give the verdict on a kernel file or a saved answer",
     "tune": "find kernels for your shapes, without training",
+    "compare": "set tuning strategies side by side, at equal budgets",
     "export": "package tuned kernels as a wheel, .cu files or flashinfer-bench solutions",
     "bench": "time hgemm beside the baselines",
     "record": "record timings on a GPU, for replay without one",

@@ -12,8 +12,10 @@ from rich.console import Console
 from rich.progress import track
 
 from cluster.errors import RunError, UsageError
+from hgemm.card import Card
 from hgemm.gemm import Accumulator, Dtype, Gemm, Layout
 from hgemm.shapes import read_shapes
+from hgemm.table import Table
 from reward.records import JudgeError
 
 Item = TypeVar("Item")
@@ -35,6 +37,18 @@ def products(args: argparse.Namespace, specs: Sequence[str]) -> list[Gemm]:
     options = {"dtype": args.dtype, "layout": args.layout, "accumulator": args.accumulator}
     with as_usage_errors():
         return [replace(gemm, **options) for gemm in read_shapes(specs)]
+
+
+def merged_tables(paths: Sequence[Path], card: Card) -> Table:
+    """Later tables take the place of earlier ones, shape by shape."""
+    merged = Table(card)
+    for path in paths:
+        with as_usage_errors():
+            table = Table.load(path)
+        if table.card.name != card.name:
+            raise UsageError(f"{path} was tuned on {table.card.name}, not {card.name}: leave it out")
+        merged.entries |= table.entries
+    return merged
 
 
 def positive(text: str) -> int:

@@ -8,7 +8,8 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from cluster.metrics_log import Row, read_rows
 from cluster.quiet import redact, silence_telemetry
 from cluster.run_dir import RunDirectory, read_json, write_json
 from configs.loader import flatten
-from configs.schema import Config
+from configs.schema import Config, TrackingConfig
 
 SYNC_EVERY_S = 2.0
 MAX_BATCH = 900  # MLflow takes 1,000 metrics in a request.
@@ -28,10 +29,14 @@ _log = logging.getLogger(__name__)
 
 
 def tracking_uri(config: Config, run: RunDirectory) -> str:
+    return config.tracking.uri or default_uri(run.path)
+
+
+def default_uri(directory: Path) -> str:
     """Runs in a folder named `runs` share a store there, so they can be compared. Others keep their own."""
-    folder = run.path.parent if run.path.parent.name == "runs" else run.path
+    folder = directory.parent if directory.parent.name == "runs" else directory
     database = str(folder / "mlflow.db").replace("%", "%25").replace("?", "%3F")
-    return config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -149,19 +154,9 @@ class Tracker:
 
     def _open(self) -> Any:
         """Finds the run by a tag, so that a driver killed at any moment still has one run in MLflow."""
-        from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        database, name = sqlite_file(self.uri), self._config.tracking.experiment
-        # Two runs that start together would both create the tables.
-        with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
-            client = MlflowClient(self.uri)
-            if experiment := client.get_experiment_by_name(name):
-                experiment_id = experiment.experiment_id
-            else:
-                artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
-                kind = {"mlflow.experimentKind": "custom_model_development"}  # Opens on the runs, not on traces.
-                experiment_id = client.create_experiment(name, artifacts, kind)
+        client, experiment_id = _connect(self.uri, self._config.tracking.experiment)
         identity = self._run.manifest()["id"]
         found = client.search_runs([experiment_id], f"tags.`gemmsmith.id` = '{identity}'", max_results=1)
         tags = {"gemmsmith.id": identity}
@@ -214,6 +209,43 @@ class Tracker:
     def _save(self, **changes: Any) -> None:
         self._state = {**self._state, **changes}
         write_json(self._run.tracking_file, self._state, durable=False)
+
+
+def log_result(
+    uri: str, title: str, settings: Mapping[str, object], rows: Sequence[Row], files: Sequence[Path]
+) -> str:
+    """Sends a finished result as a run of its own, and returns its id. Each row holds a `step` and metrics."""
+    silence_telemetry()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    from mlflow.entities import Metric, Param
+
+    client, experiment_id = _connect(uri, TrackingConfig().experiment)
+    run_id: str = client.create_run(experiment_id, run_name=title).info.run_id
+    client.log_batch(run_id, params=[Param(name, redact(str(value))[:6000]) for name, value in settings.items()])
+    now = round(1000 * time.time())
+    metrics = [Metric(name, value, now, row["step"]) for row in rows for name, value in row.items() if name != "step"]
+    for first in range(0, len(metrics), MAX_BATCH):
+        client.log_batch(run_id, metrics=metrics[first : first + MAX_BATCH])
+    for file in files:
+        client.log_artifact(run_id, str(file))
+    client.set_terminated(run_id)
+    return run_id
+
+
+def _connect(uri: str, experiment_name: str) -> tuple[Any, str]:
+    """A client, and the experiment's id."""
+    from mlflow import MlflowClient
+
+    database = sqlite_file(uri)
+    # Two runs that start together would both create the tables.
+    with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
+        client = MlflowClient(uri)
+        if experiment := client.get_experiment_by_name(experiment_name):
+            return client, experiment.experiment_id
+        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # Opens on the runs, not on traces.
+        return client, client.create_experiment(experiment_name, artifacts, kind)
 
 
 def _batches(file: Path, start: int) -> Iterator[tuple[list[Row], int]]:

@@ -51,7 +51,7 @@ class LiveJudge:
     def card(self) -> Card:
         return self.meter.card
 
-    def judge(self, entries: Sequence[tuple[Task, Candidate]], promising_speedup: float | None = None) -> list[Verdict]:
+    def judge(self, entries: Sequence[tuple[Task, Candidate]]) -> list[Verdict]:
         keys = [(task, candidate.digest) for task, candidate in entries]
         found = {key: self._verdicts[key] for key in keys if key in self._verdicts}
         by_task: dict[Task, dict[str, Candidate]] = defaultdict(dict)  # A change of task costs the GPU some set-up.
@@ -65,7 +65,7 @@ class LiveJudge:
         }
         for key, future in builds.items():
             build = future.result()
-            verdict = build if isinstance(build, Verdict) else self.meter.measure(key[0], build, promising_speedup)
+            verdict = build if isinstance(build, Verdict) else self.meter.measure(key[0], build)
             found[key] = verdict
             if not verdict.noisy:
                 self._verdicts[key] = verdict
@@ -73,10 +73,10 @@ class LiveJudge:
                 self._verdicts.popitem(last=False)
         return [found[key] for key in keys]
 
-    def screen(self, batches: Sequence[tuple[Task, Sequence[Schedule]]]) -> Iterator[dict[Schedule, float]]:
+    def screen(self, batches: Sequence[tuple[HgemmTask, Sequence[Schedule]]]) -> Iterator[dict[Schedule, float]]:
         """Rough times of each task's schedules. This checks nothing, so it takes the families' schedules only."""
 
-        def submit(task: Task, schedules: Sequence[Schedule]) -> dict[Schedule, Future[Build | Verdict]]:
+        def submit(task: HgemmTask, schedules: Sequence[Schedule]) -> dict[Schedule, Future[Build | Verdict]]:
             return {each: self.compiler.submit(task, Candidate(each.render(task.gemm))) for each in schedules}
 
         with ThreadPoolExecutor(1) as planner:
