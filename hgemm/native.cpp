@@ -4,6 +4,7 @@
 // Everything here runs under the interpreter's lock, so threads can share one route.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -50,7 +51,7 @@ bool make_key(PyObject* a, PyObject* b, bool transposed, Key& key) {
   int64_t* next = key.data();
   for (const at::Tensor* tensor : {&THPVariable_Unpack(a), &THPVariable_Unpack(b)}) {
     if (tensor->is_nested() || tensor->layout() != at::kStrided || tensor->dim() > kMaxRank) return false;
-    if ((tensor->requires_grad() && at::GradMode::is_enabled()) || tensor->_fw_grad(0).defined()) return false;
+    if ((tensor->requires_grad() && c10::GradMode::is_enabled()) || tensor->_fw_grad(0).defined()) return false;
     std::copy_n(tensor->sizes().data(), tensor->dim(), next);
     std::copy_n(tensor->strides().data(), tensor->dim(), next + kMaxRank);
     next += 2 * kMaxRank;
