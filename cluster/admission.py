@@ -38,14 +38,14 @@ def best_of_run(name: str | Path) -> dict[Gemm, Nominee]:
     if not run.archive_file.exists():
         raise UsageError(f"{run.path} has no archive yet: let it train for a step")
     with options.as_usage_errors(), archive.Archive(run.archive_file) as opened:
-        entries = [entry for task in opened.tasks() if (entry := opened.best(task))]
+        entries = [(task, entry) for task in opened.tasks() if (entry := opened.best(task))]
     nominees = {}
-    for entry in entries:
+    for task, entry in entries:
         line, source, trained = entry.candidate.schedule, entry.candidate.source, entry.step is not None
         origin: FoundBy = (
             ("policy_schedule" if trained else "search") if line else "policy_source" if trained else "file"
         )
-        nominees[entry.task.gemm] = Nominee(parse_schedule(line) if line else source, origin)
+        nominees[task.gemm] = Nominee(parse_schedule(line) if line else source, origin)
     return nominees
 
 

@@ -8,7 +8,7 @@ from cluster.curriculum import Curriculum
 from configs.schema import Config
 from hgemm.families.base import rows_aligned
 from reward.archive import Archive
-from reward.tasks import Task
+from reward.tasks import HgemmTask, OperatorTask, Task
 from rollout.corpus.retrieval import Retriever
 from rollout.corpus.store import Corpus, Piece
 from rollout.episodes import Episode, Exemplar
@@ -17,11 +17,11 @@ _SUBJECT = "gemm matrix multiply tensor core tile shared memory pipeline"
 
 
 class Briefing:
-    """Nothing that was measured on a held-out shape is ever shown, not even to an episode on that shape."""
+    """Nothing that was measured on a held-out task is ever shown, not even to an episode on that task."""
 
     def __init__(self, config: Config, curriculum: Curriculum, archive: Archive) -> None:
         self._train, self._curriculum, self._archive = config.train, curriculum, archive
-        self._training = set(curriculum.training)
+        self._training = {*curriculum.training, *curriculum.general.training}
         self._retriever = None
         if config.train.references:
             held_out = {task.key for task in curriculum.held_out}
@@ -43,25 +43,37 @@ class Briefing:
         return Episode(task=task, seed=0, greedy=True, schedules=schedules, exemplars=exemplars, references=references)
 
     def _exemplars(self, task: Task, rng: random.Random) -> tuple[Exemplar, ...]:
-        """A held-out shape borrows those of the nearest training shape."""
+        """A held-out task borrows those of the nearest training task."""
         if not self._train.exemplars:
             return ()
-        lender = task if task in self._training else min(self._curriculum.training, key=lambda t: _distance(t, task))
-        shape = None if lender == task else lender.gemm.shape
+        if (lender := task if task in self._training else self._nearest(task)) is None:
+            return ()
+        shape = None if lender == task else lender.name
         drawn = self._archive.exemplars(lender, self._train.exemplars, rng)
         return tuple(Exemplar(entry.candidate, entry.verdict, shape) for entry in drawn)
+
+    def _nearest(self, task: Task) -> Task | None:
+        """An operator task's lender starts with the same operator, and a user's problem has none."""
+        if isinstance(task, HgemmTask):
+            return min(self._curriculum.training, key=lambda other: _distance(other, task))
+        kin = [other for other in self._curriculum.general.training if other.operators[:1] == task.operators[:1]]
+        return min(kin, key=lambda other: _unlikeness(other, task), default=None) if task.operators else None
 
     def _references(self, task: Task, exemplars: tuple[Exemplar, ...]) -> tuple[Piece, ...]:
         """The best exemplar's code is part of the query, which brings up the functions that it calls."""
         if self._retriever is None:
             return ()
         sources = [exemplar.candidate.source for exemplar in exemplars]
-        query = " ".join([_SUBJECT, task.statement, *sources[:1]])
+        query = " ".join([_SUBJECT if isinstance(task, HgemmTask) else task.category, task.statement, *sources[:1]])
         return tuple(self._retriever.search(query, self._train.references, sources))
 
 
-def _distance(one: Task, other: Task) -> tuple[bool, float]:
+def _distance(one: HgemmTask, other: HgemmTask) -> tuple[bool, float]:
     """A kernel for aligned rows cannot take others, so alignment comes before size."""
     a, b = one.gemm, other.gemm
     octaves = sum(abs(math.log2(x / y)) for x, y in ((a.m, b.m), (a.n, b.n), (a.k, b.k)))
     return rows_aligned(a) != rows_aligned(b), octaves
+
+
+def _unlikeness(one: OperatorTask, other: OperatorTask) -> tuple[int, bool]:
+    return len(set(one.operators) ^ set(other.operators)), one.sizes != other.sizes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from reward.tasks import Task
+from reward.tasks import HgemmTask
 
 CONTENDERS = {
     "trained": "trained policy",
@@ -25,7 +25,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class ShapeResult:
-    task: Task
+    task: HgemmTask
     answers: Mapping[str, Answer]
     slowest_us: float
     """The slowest legal schedule measured for the shape, which an invalid answer counts as."""

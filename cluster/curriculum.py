@@ -2,34 +2,71 @@
 
 import hashlib
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from cluster.errors import UsageError
 from configs.schema import Config
 from hgemm.shapes import read_shapes
+from reward.operators.catalogue import catalogue, operators
+from reward.operators.kernelbench import read_folder
 from reward.replay import Replay
-from reward.tasks import HgemmTask, Task
+from reward.tasks import HgemmTask, OperatorTask, Task
+
+TaskT = TypeVar("TaskT", HgemmTask, OperatorTask)
 
 
 @dataclass(frozen=True)
-class Curriculum:
+class Split:
     training: tuple[Task, ...]
     held_out: tuple[Task, ...]
+
+    def task_at(self, position: int, seed: int) -> Task:
+        """Each pass over the training tasks has its own order, so a resumed run needs only the position."""
+        epoch, place = divmod(position, len(self.training))
+        return self.training[_order(len(self.training), seed, epoch)[place]]
+
+
+@dataclass(frozen=True)
+class GeneralSplit(Split):
+    """The tasks of general-kernel RL."""
+
+    training: tuple[OperatorTask, ...] = ()
+    held_out: tuple[OperatorTask, ...] = ()
+    test: tuple[OperatorTask, ...] = ()
+    """From `general.test_problems`."""
+    test_files: int = 0
+    """How many problems that folder holds. One that cannot be judged counts as unsolved."""
+    unreadable: tuple[tuple[str, str], ...] = ()
+    """The problem files that made no task, and why."""
+
+    @property
+    def tasks(self) -> tuple[OperatorTask, ...]:
+        return self.training + self.held_out + self.test
+
+
+@dataclass(frozen=True)
+class Curriculum(Split):
+    training: tuple[HgemmTask, ...]
+    held_out: tuple[HgemmTask, ...]
     replay: Replay | None = None
+    general: GeneralSplit = GeneralSplit()
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """Of every stage."""
+        return self.training + self.held_out + self.general.tasks
 
     @property
     def digest(self) -> str:
         """Changes if the split does, or a replay's times, wherever the files now lie."""
         timings = self.replay and [self.replay.timings[task] for task in self.training]
         keys = [[task.key for task in tasks] for tasks in (self.training, self.held_out)]
+        keys += [[task.key] for task in self.general.tasks]
         return hashlib.sha256(repr((keys, timings)).encode()).hexdigest()[:16]
-
-    def task_at(self, position: int, seed: int) -> Task:
-        """Each pass over the training tasks has its own order, so a resumed run needs only the position."""
-        epoch, place = divmod(position, len(self.training))
-        return self.training[_order(len(self.training), seed, epoch)[place]]
 
     def schedules(self, task: Task) -> tuple[str, ...] | None:
         """The lines that a replay holds for the task. None stands for every legal schedule."""
@@ -62,9 +99,38 @@ def read_curriculum(config: Config) -> Curriculum:
             f"tasks.held_out={settings.held_out} leaves none of the {len(tasks)} shapes to train on: "
             "lower it, or widen tasks.shapes and tasks.max_volume"
         )
-    tasks.sort(key=lambda task: hashlib.sha256(f"{settings.seed}/{task.key}".encode()).digest())
+    tasks = _shuffled(tasks, settings.seed)
     held_out, training = tasks[: settings.held_out], tasks[settings.held_out :][: settings.limit]
-    return Curriculum(tuple(sorted(training)), tuple(sorted(held_out)), replay)
+    return Curriculum(tuple(sorted(training)), tuple(sorted(held_out)), replay, _read_general(config))
+
+
+def _read_general(config: Config) -> GeneralSplit:
+    settings = config.general
+    if not settings.steps:
+        return GeneralSplit()
+    families = {operator.family for operator in operators().values()}
+    if unknown := set(settings.families) - families:
+        raise UsageError(f"general.families has no {min(unknown)!r}: choose from {', '.join(sorted(families))}")
+    try:
+        own, test = (read_folder(folder) for folder in (settings.problems, settings.test_problems))
+    except ValueError as error:
+        raise UsageError(f"general: {error}") from None
+    tested = {task.source for task in test.tasks}
+    tasks = [task for task in own.tasks if task.source not in tested]
+    tasks += [task for task in catalogue(settings.dtype) if task.category in settings.families]
+    if len(tasks) <= settings.held_out:
+        raise UsageError(
+            f"general.held_out={settings.held_out} leaves none of the {len(tasks)} operator tasks to train on: "
+            "lower it, or widen general.families and general.problems"
+        )
+    tasks = _shuffled(tasks, config.tasks.seed)
+    held_out, training = tasks[: settings.held_out], tasks[settings.held_out :][: settings.limit]
+    unreadable = (*own.unreadable.items(), *test.unreadable.items())
+    return GeneralSplit(tuple(sorted(training)), tuple(sorted(held_out)), test.tasks, test.files, unreadable)
+
+
+def _shuffled(tasks: Iterable[TaskT], seed: int) -> list[TaskT]:
+    return sorted(tasks, key=lambda task: hashlib.sha256(f"{seed}/{task.key}".encode()).digest())
 
 
 def _load_replay(file: str | None) -> Replay:

@@ -21,7 +21,7 @@ from hgemm.schedules import draw_schedule, parse_schedule
 from reward.archive import Archive
 from reward.records import Candidate
 from reward.replay import Replay
-from reward.tasks import Task
+from reward.tasks import HgemmTask
 from rollout.episodes import Turn
 
 DRAWS_FOR_SLOWEST = 16
@@ -75,10 +75,10 @@ class Evaluator:
         }
         write_json(self.run.evaluation_file, evaluation | compare(measured))
 
-    async def _first_answers(self, tasks: Sequence[Task], weights: Weights | None) -> dict[Task, Turn]:
+    async def _first_answers(self, tasks: Sequence[HgemmTask], weights: Weights | None) -> dict[HgemmTask, Turn]:
         episodes = [self.briefing.greedy(task) for task in tasks]
         played = await asyncio.gather(*(self.player.play([episode], weights=weights, turns=1) for episode in episodes))
-        return {episode.task: episode.turns[0] for group in played for episode in group}
+        return {task: episode.turns[0] for task, group in zip(tasks, played, strict=True) for episode in group}
 
     async def _best_single_schedule(self) -> str | None:
         """None if no schedule suits all of the training shapes. The held-out shapes have no part in the choice."""
@@ -102,17 +102,17 @@ class Evaluator:
             return []
         return rank_recorded(replay, set(replay.tasks) - set(self.curriculum.held_out))
 
-    def _render(self, task: Task, line: str) -> Candidate | None:
+    def _render(self, task: HgemmTask, line: str) -> Candidate | None:
         schedule = parse_schedule(line)
         return None if schedule.why_illegal(task.gemm, self._card) else Candidate(schedule.render(task.gemm), line)
 
-    async def _measure(self, task: Task, lines: Sequence[str]) -> dict[str, float]:
+    async def _measure(self, task: HgemmTask, lines: Sequence[str]) -> dict[str, float]:
         candidates = {line: candidate for line in lines if (candidate := self._render(task, line))}
         verdicts = await self.player.judging.judge(task, list(candidates.values()))
         pairs = zip(candidates, verdicts, strict=True)
         return {line: verdict.device_us for line, verdict in pairs if verdict and verdict.ok and verdict.device_us}
 
-    async def _contest(self, task: Task, trained: Turn, warmed_up: Turn, single: str | None) -> ShapeResult | None:
+    async def _contest(self, task: HgemmTask, trained: Turn, warmed_up: Turn, single: str | None) -> ShapeResult | None:
         """Times the contenders afresh and together. None if our own faults left one of them without a verdict."""
         contenders = {"trained": trained.candidate, "warmed_up": warmed_up.candidate}
         if single:
@@ -133,7 +133,7 @@ class Evaluator:
             baselines = baselines or [slowest[1]]
         return ShapeResult(task, answers | {"cublaslt_tuned": Answer("", median(baselines))}, max(times))
 
-    async def _slowest(self, task: Task) -> tuple[float, float] | None:
+    async def _slowest(self, task: HgemmTask) -> tuple[float, float] | None:
         """The times of the slowest legal schedule measured, and of the baseline. Few have been, so it tries more."""
         if replay := self.curriculum.replay:
             return max(replay.timings[task].device_us.values()), replay.timings[task].baseline_us

@@ -7,7 +7,7 @@ from cluster.model_facts import read_model
 from cluster.preflight import gpus_needed
 from configs.schema import Config
 from learner.footprint import FP32, Architecture, Footprint, element_bytes, learner_footprint
-from reward.tasks import Task
+from reward.tasks import OperatorTask, Task
 from rollout.budget import TokenBudget, token_budget
 
 GIB = 2**30
@@ -128,6 +128,8 @@ def _sampler_bytes(model: Architecture, config: Config) -> tuple[int, int]:
 
 def _judge_bytes(task: Task) -> int:
     """An allowance: the operands and the result, in half precision and in the reference's fp64."""
+    if isinstance(task, OperatorTask):  # And four private sets, each with its reference in fp32.
+        return sum(6 * tensor.bytes + (8 + 4 * FP32) * tensor.elements for tensor in (*task.inputs, task.output))
     return (2 + 8) * sum(rows * columns for rows, columns in task.gemm.dims.values())
 
 

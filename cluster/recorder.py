@@ -31,7 +31,7 @@ def episode_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
         for speedup in (turn.verdict.speedup for turn in group.turns):
             if speedup is not None:
                 speedups["all"].append(speedup)
-                speedups[group.task.gemm.size_class].append(speedup)
+                speedups[group.task.category].append(speedup)
     return {
         "reward_mean": fmean(turn.score.reward for turn in turns),
         "reward/speedup": fmean(turn.score.speedup for turn in turns),

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from hgemm.card import Card
 from hgemm.schedules import draw_schedule, parse_schedule
 from reward.replay import Replay
-from reward.tasks import Task
+from reward.tasks import HgemmTask
 
-Times = Mapping[Task, Mapping[str, float]]
-Measure = Callable[[Task, Sequence[str]], Awaitable[Mapping[str, float]]]
+Times = Mapping[HgemmTask, Mapping[str, float]]
+Measure = Callable[[HgemmTask, Sequence[str]], Awaitable[Mapping[str, float]]]
 """The device times of those schedules that are correct on the task."""
 
 FIRST_ROUND_SHAPES = 6
@@ -26,14 +26,14 @@ def rank(lines: Iterable[str], times: Times) -> list[str]:
     return sorted(lines, key=lambda line: (sum(math.log(row.get(line, slowest)) for row, slowest in timed), line))
 
 
-def rank_recorded(replay: Replay, tasks: Iterable[Task]) -> list[str]:
+def rank_recorded(replay: Replay, tasks: Iterable[HgemmTask]) -> list[str]:
     """A replay's schedules, by their recorded times on these tasks."""
     times = {task: replay.timings[task].device_us for task in tasks}
     return rank({line for row in times.values() for line in row}, times)
 
 
 def choose_entrants(
-    tasks: Sequence[Task], card: Card, count: int, favourites: Iterable[str], recorded: Sequence[str]
+    tasks: Sequence[HgemmTask], card: Card, count: int, favourites: Iterable[str], recorded: Sequence[str]
 ) -> list[str]:
     """Schedules that suit every task, taken in turn from the policy's favourites, a replay's best, and at random."""
     rng = random.Random(0)
@@ -52,7 +52,7 @@ def choose_entrants(
     return list(entrants)[:count]
 
 
-async def successive_halving(entrants: Sequence[str], tasks: Sequence[Task], measure: Measure) -> str:
+async def successive_halving(entrants: Sequence[str], tasks: Sequence[HgemmTask], measure: Measure) -> str:
     """Each round times a quarter as many schedules on four times as many shapes. The last takes in every shape."""
     order = _spread(tasks)
     lines, shapes = list(entrants), FIRST_ROUND_SHAPES
@@ -64,7 +64,7 @@ async def successive_halving(entrants: Sequence[str], tasks: Sequence[Task], mea
     return lines[0]
 
 
-def _spread(tasks: Sequence[Task]) -> list[Task]:
+def _spread(tasks: Sequence[HgemmTask]) -> list[HgemmTask]:
     """An order in which any first few span the range of sizes, by steps of the golden ratio."""
     by_volume = sorted(tasks, key=lambda task: task.gemm.volume)
     points = sorted(range(len(tasks)), key=lambda turn: (0.5 + turn * 0.6180339887) % 1)

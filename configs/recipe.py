@@ -1,6 +1,7 @@
-"""The stages that come before RL."""
+"""The stages that come before HGEMM RL."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from configs.bounds import require_not_negative, require_positive
 
@@ -37,3 +38,27 @@ class SelfTrainingConfig:
 
     def __post_init__(self) -> None:
         require_not_negative(self, "steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneralConfig:
+    steps: int = 0
+    """Steps of RL on general kernels, with the groups, prompts and learner of `train`. 0 skips the stage."""
+    families: tuple[str, ...] = ("linear_algebra", "convolution", "reduction", "elementwise", "attention")
+    """Which of the catalogue's tasks are used."""
+    dtype: Literal["fp16", "bf16", "fp32"] = "fp16"
+    """Of the catalogue's tensors. A problem keeps its own types."""
+    problems: str | None = None
+    """A folder of KernelBench problems that join those tasks. They are Python, and are run."""
+    test_problems: str | None = None
+    """Another such folder, which is never trained on. The stage logs `fast_p` for it."""
+    held_out: int = 64
+    """How many tasks are kept from training, for `fast_p`."""
+    limit: int | None = None
+    """The most tasks to train on."""
+    starters: int = 2
+    """How many starter kernels are judged for each of the catalogue's tasks."""
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "steps", "held_out", "starters")
+        require_positive(self, "limit")

@@ -7,7 +7,7 @@ from configs.loader import ConfigError, flatten
 from configs.schema import Config
 
 # These decide what the checkpoints hold, which shapes are held out, or what a recorded reward means.
-# Files may move, so the driver compares what `tasks.shapes` and `reward.replay_file` hold.
+# Files may move, so the driver compares what `tasks.shapes`, `reward.replay_file` and the problem folders hold.
 FIXED = (
     "policy.*",
     "tasks.dtype",
@@ -20,6 +20,12 @@ FIXED = (
     "pretrain.*",
     "warmup.*",
     "self_training.*",
+    "general.steps",
+    "general.families",
+    "general.dtype",
+    "general.held_out",
+    "general.limit",
+    "general.starters",
     "train.seed",
     "learner.ranks",
     "learner.zero_stage",

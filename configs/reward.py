@@ -20,6 +20,8 @@ class JudgeConfig:
     """A candidate that screens slower than this, relative to cuBLASLt tuned, keeps its screening time."""
     profile: bool = False
     """Adds Nsight Compute's figures to each kernel that is the best so far on its task. Each takes a few seconds."""
+    torch_compile: bool = True
+    """Also times an operator task under `torch.compile`. That takes seconds, once for each task on a machine."""
 
     def __post_init__(self) -> None:
         require_positive(self, "compile_timeout_s", "compile_memory_mb", "run_timeout_s")

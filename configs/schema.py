@@ -8,7 +8,7 @@ from configs.bounds import require_not_negative, require_positive
 from configs.cluster import ClusterConfig
 from configs.learner import LearnerConfig
 from configs.policy import PolicyConfig
-from configs.recipe import CorpusConfig, PretrainConfig, SelfTrainingConfig
+from configs.recipe import CorpusConfig, GeneralConfig, PretrainConfig, SelfTrainingConfig
 from configs.reward import JudgeConfig, ScoreConfig
 from configs.rollout import RolloutConfig
 
@@ -156,6 +156,7 @@ class Config:
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
     self_training: SelfTrainingConfig = field(default_factory=SelfTrainingConfig)
+    general: GeneralConfig = field(default_factory=GeneralConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -172,6 +173,10 @@ class Config:
             raise ValueError("cluster.share_gpu is for one GPU: set learner.ranks and rollout.tensor_parallel to 1")
         if self.policy.model is not None and self.cluster.device == "cuda" and self.rollout.engine != "vllm":
             raise ValueError("a pretrained model on a GPU is sampled by vLLM: set rollout.engine=vllm")
+        if self.general.steps and self.rollout.form == "schedule":
+            raise ValueError("operators have no schedules: general.steps needs rollout.form=source or edit")
+        if self.general.steps and self.rollout.form == "edit" and (self.general.problems or self.general.test_problems):
+            raise ValueError("a KernelBench problem has no starter kernel to edit: set rollout.form=source")
         if self.uses_corpus and not self.corpus.dir:
             raise ValueError("pretrain.steps and train.references need corpus.dir: make one with `gemmsmith corpus`")
 
@@ -183,6 +188,7 @@ class Config:
     def stage_steps(self) -> dict[str, int]:
         """The stages that are not skipped, in order."""
         steps = {name: getattr(self, name).steps for name in ("pretrain", "warmup", "self_training")}
+        steps["general_rl"] = self.general.steps
         return {name: count for name, count in steps.items() if count} | {"hgemm_rl": self.train.steps}
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from configs.policy import PolicyConfig
-from configs.recipe import PretrainConfig, SelfTrainingConfig
+from configs.recipe import GeneralConfig, PretrainConfig, SelfTrainingConfig
 from configs.schema import Config, EvaluationConfig, WarmupConfig
 
 STEPS = 2
@@ -32,6 +32,7 @@ def smoke_config(config: Config, suffix: str) -> Config:
         pretrain=PretrainConfig(),
         warmup=WarmupConfig(steps=2, batch=2 * groups),
         self_training=SelfTrainingConfig(),
+        general=GeneralConfig(),
         train=replace(config.train, steps=STEPS, groups=groups, group_size=2, exemplars=0, references=0),
         # A tiny model writes no CUDA, and the judge needs something to compile.
         rollout=replace(config.rollout, form="schedule", grammar=True, max_answer_tokens=96),

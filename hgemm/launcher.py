@@ -7,10 +7,10 @@ from typing import Any
 
 from hgemm.driver import CudaError, call, cuda
 from hgemm.gemm import ELEMENT_BYTES
-from hgemm.plan import BUFFERS, Argument, ImpossibleLaunchError, Launch, Plan, Pointer, TensorMap
+from hgemm.plan import Argument, ImpossibleLaunchError, Launch, Plan, Pointer, TensorMap
 
-Addresses = tuple[int, int, int, int]
-"""Of A, B, C and the workspace."""
+Addresses = tuple[int, ...]
+"""Of a plan's buffers. For a product these are A, B, C and the workspace."""
 
 _TENSOR_MAP_BYTES = 128
 _STREAM_OFFSET = 32  # of hStream in a CUlaunchConfig
@@ -78,6 +78,7 @@ class BoundCall:
 
     def __init__(self, plan: Plan, functions: list[Any], addresses: Addresses, stream: int = 0) -> None:
         self._addresses, self._stream, self._zeroed_bytes = addresses, stream, plan.zeroed_bytes
+        self._buffers = plan.buffers
         self._launch, self._replace_address = hot_calls()
         self._values: list[Any] = []  # The driver reads these through raw pointers.
         # (buffer's index, offset, the address as an argument, the tensor map that holds it if any)
@@ -144,7 +145,7 @@ class BoundCall:
             self._values.append(ctypes.c_int64(argument))
             return ctypes.addressof(self._values[-1])
         start = argument.start if isinstance(argument, TensorMap) else argument
-        buffer = BUFFERS.index(start.buffer)
+        buffer = self._buffers.index(start.buffer)
         address = ctypes.c_void_p(self._addresses[buffer] + start.offset)
         if isinstance(argument, Pointer):
             self._places.append((buffer, start.offset, address, None))

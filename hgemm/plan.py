@@ -1,4 +1,4 @@
-"""Reads a candidate's launch lines into a plan for one product on one card. docs/candidates.md has the format."""
+"""Reads a candidate's launch lines into a plan for one task on one card. docs/candidates.md has the format."""
 
 import ast
 import math
@@ -27,6 +27,21 @@ class PlanError(ValueError):
 
 class ImpossibleLaunchError(ValueError):
     """The launch lines can be read, but the card cannot do what they ask."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a task's launch lines may name. The default arguments are its tensors and then its sizes."""
+
+    title: str
+    tensors: Mapping[str, tuple[int, int] | None]
+    """Each one's rows and columns, or None where its elements are not the 16 bits that a tensor map takes."""
+    sizes: Mapping[str, int]
+    example: str = _EXAMPLE
+
+    @classmethod
+    def of(cls, gemm: Gemm) -> "Signature":
+        return cls(gemm.shape, gemm.dims, {"M": gemm.m, "N": gemm.n, "K": gemm.k})
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,8 @@ class Plan:
     workspace_bytes: int = 0
     zeroed_bytes: int = 0
     """How much of the workspace's start is cleared at the beginning of each call."""
+    buffers: tuple[str, ...] = BUFFERS
+    """The order in which the launcher is given their addresses. The workspace is last."""
 
 
 def device_code(source: str) -> str:
@@ -71,8 +88,9 @@ def device_code(source: str) -> str:
     return _DIRECTIVE.sub("", source).removeprefix("\ufeff")
 
 
-def make_plan(source: str, gemm: Gemm, card: Card) -> Plan:
-    names = {"M": gemm.m, "N": gemm.n, "K": gemm.k, "SMS": card.sms}
+def make_plan(source: str, task: Gemm | Signature, card: Card) -> Plan:
+    signature = Signature.of(task) if isinstance(task, Gemm) else task
+    names = {**signature.sizes, "SMS": card.sms}
     launches: list[Launch] = []
     workspaces: list[tuple[int, int]] = []
     for match in _DIRECTIVE.finditer(source):
@@ -81,7 +99,7 @@ def make_plan(source: str, gemm: Gemm, card: Card) -> Plan:
             if len(text) > MAX_LINE_LENGTH:
                 raise ValueError(f"it is over {MAX_LINE_LENGTH} characters long")
             if kind == "launch":
-                launches.append(_read_launch(text, names, gemm))
+                launches.append(_read_launch(text, names, signature))
             elif kind == "workspace":
                 workspaces.append(_read_workspace(text, names))
             if len(launches) > MAX_LAUNCHES or len(workspaces) > 1:
@@ -90,9 +108,10 @@ def make_plan(source: str, gemm: Gemm, card: Card) -> Plan:
             number = source.count("\n", 0, match.start()) + 1
             raise PlanError(f"{kind} line (line {number}): {error}") from None
     if not launches:
-        raise PlanError(f"the file has no launch line: add one such as `{_EXAMPLE}`")
-    plan = Plan(tuple(launches), *(workspaces[0] if workspaces else ()))
-    _check(plan, gemm, card)
+        raise PlanError(f"the file has no launch line: add one such as `{signature.example}`")
+    workspace_bytes, zeroed_bytes = workspaces[0] if workspaces else (0, 0)
+    plan = Plan(tuple(launches), workspace_bytes, zeroed_bytes, (*signature.tensors, "WORKSPACE"))
+    _check(plan, signature, card)
     return plan
 
 
@@ -115,11 +134,11 @@ def _read_workspace(text: str, names: Mapping[str, int]) -> tuple[int, int]:
     return sizes["bytes"], sizes.get("zeroed", 0)
 
 
-def _read_launch(text: str, names: Mapping[str, int], gemm: Gemm) -> Launch:
+def _read_launch(text: str, names: Mapping[str, int], signature: Signature) -> Launch:
     match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)\s+(.*)", text)
     settings = _settings(match[2], ("grid", "block", "cluster", "smem", "args")) if match else {}
     if not match or "grid" not in settings or "block" not in settings:
-        raise ValueError(f"it needs a kernel's name, a grid and a block, as in `{_EXAMPLE}`")
+        raise ValueError(f"it needs a kernel's name, a grid and a block, as in `{signature.example}`")
 
     def items(name: str, default: str = "") -> list[ast.expr]:
         node = settings.get(name) or expressions.parse(default)
@@ -132,32 +151,35 @@ def _read_launch(text: str, names: Mapping[str, int], gemm: Gemm) -> Launch:
         x, y, z = [*sizes, 1, 1][:3]
         return x, y, z
 
+    default_arguments = ", ".join([*signature.tensors, *signature.sizes])
     return Launch(
         kernel=match[1],
         grid=dim3("grid"),
         block=dim3("block"),
         cluster=dim3("cluster"),
         shared_bytes=expressions.evaluate(settings["smem"], names) if "smem" in settings else 0,
-        arguments=tuple(_read_argument(node, names, gemm) for node in items("args", "A, B, C, M, N, K")),
+        arguments=tuple(_read_argument(node, names, signature) for node in items("args", default_arguments)),
     )
 
 
-def _read_pointer(node: ast.expr, names: Mapping[str, int]) -> Pointer | None:
+def _read_pointer(node: ast.expr, names: Mapping[str, int], signature: Signature) -> Pointer | None:
     match node:
-        case ast.Name(id=buffer) if buffer in BUFFERS:
+        case ast.Name(id=buffer) if buffer in signature.tensors or buffer == "WORKSPACE":
             return Pointer(buffer)
         case ast.BinOp(left=ast.Name(id="WORKSPACE"), op=ast.Add(), right=offset):
             return Pointer("WORKSPACE", expressions.evaluate(offset, names))
     return None
 
 
-def _read_argument(node: ast.expr, names: Mapping[str, int], gemm: Gemm) -> Argument:
+def _read_argument(node: ast.expr, names: Mapping[str, int], signature: Signature) -> Argument:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "tma"):
-        return _read_pointer(node, names) or expressions.evaluate(node, names)
-    start = _read_pointer(node.args[0], names) if node.args and not node.keywords else None
+        return _read_pointer(node, names, signature) or expressions.evaluate(node, names)
+    start = _read_pointer(node.args[0], names, signature) if node.args and not node.keywords else None
     values = [expressions.evaluate(value, names) for value in node.args[1:]]
     if start and start.buffer != "WORKSPACE":
-        values = [*gemm.dims[start.buffer], *values]
+        if (dims := signature.tensors[start.buffer]) is None:
+            raise ValueError(f"tma takes a tensor of 16-bit elements, and {start.buffer} is not one")
+        values = [*dims, *values]
     if not start or len(values) not in (4, 5):
         raise ValueError(
             "write tma(A, BOX_ROWS, BOX_COLUMNS) or tma(WORKSPACE, ROWS, COLUMNS, BOX_ROWS, BOX_COLUMNS), "
@@ -173,7 +195,7 @@ def _require(condition: bool, message: str) -> None:
         raise ImpossibleLaunchError(message)
 
 
-def _check(plan: Plan, gemm: Gemm, card: Card) -> None:
+def _check(plan: Plan, signature: Signature, card: Card) -> None:
     _require(
         0 <= plan.zeroed_bytes <= plan.workspace_bytes <= MAX_WORKSPACE_BYTES,
         f"the workspace must hold what is zeroed, and at most {MAX_WORKSPACE_BYTES >> 30} GiB",
@@ -182,7 +204,7 @@ def _check(plan: Plan, gemm: Gemm, card: Card) -> None:
         name, grid, block, cluster = launch.kernel, launch.grid, launch.block, launch.cluster
         _require(
             min(grid) >= 1 and grid[0] < 2**31 and max(grid[1:]) <= 65535,
-            f"{name}: grid {grid} is impossible for {gemm.shape}: sizes start at 1, and y and z end at 65535",
+            f"{name}: grid {grid} is impossible for {signature.title}: sizes start at 1, and y and z end at 65535",
         )
         _require(
             min(block) >= 1 and math.prod(block) <= 1024 and block[2] <= 64,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from reward.records import Candidate, Verdict
-from reward.tasks import Task, task_from_key
+from reward.tasks import HgemmTask, Task, task_from_key
 
 FORMAT = 1
 BUCKET_WIDTH = 0.1
@@ -33,7 +33,7 @@ CREATE INDEX by_slot ON verdicts (task, bucket, slot) WHERE bucket IS NOT NULL;
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_ENTRIES = "SELECT task, source, schedule, verdict, step FROM verdicts JOIN candidates USING (digest)"
+_ENTRIES = "SELECT source, schedule, verdict, step FROM verdicts JOIN candidates USING (digest)"
 
 
 class ArchiveError(ValueError):
@@ -92,15 +92,21 @@ class Archive:
         row = self._db.execute(query, (task.key, candidate.digest)).fetchone()
         return Verdict.from_json(json.loads(row[0])) if row else None
 
-    def tasks(self) -> list[Task]:
-        """The tasks that have a correct kernel."""
-        return [task_from_key(key) for (key,) in self._db.execute("SELECT DISTINCT task FROM buckets")]
+    def tasks(self) -> list[HgemmTask]:
+        """The products that have a correct kernel."""
+        keys = self._db.execute("SELECT DISTINCT task FROM buckets WHERE task LIKE 'hgemm/%'")
+        return [task_from_key(key) for (key,) in keys]
+
+    def correct_sources(self, task: Task) -> list[tuple[str, int | None]]:
+        """Each correct kernel, and the step that asked for it."""
+        rows = self._db.execute(f"{_ENTRIES} WHERE task = ? AND status = 'ok'", (task.key,))
+        return [(source, step) for source, _, _, step in rows]
 
     def best(self, task: Task) -> Entry | None:
-        return self._one("task = ? AND speedup IS NOT NULL ORDER BY speedup DESC", task.key)
+        return self._one(task, "speedup IS NOT NULL ORDER BY speedup DESC")
 
     def slowest_schedule(self, task: Task) -> Entry | None:
-        return self._one("task = ? AND speedup IS NOT NULL AND schedule IS NOT NULL ORDER BY speedup", task.key)
+        return self._one(task, "speedup IS NOT NULL AND schedule IS NOT NULL ORDER BY speedup")
 
     def exemplars(self, task: Task, count: int, rng: random.Random, temperature: float = 0.25) -> list[Entry]:
         """Up to `count` correct kernels of unlike speed, the fastest first.
@@ -112,7 +118,7 @@ class Archive:
         # The largest scores after Gumbel noise are a softmax draw without replacement.
         buckets.sort(key=lambda row: math.log(rng.expovariate(1) or 1e-300) - row[2] / temperature)
         drawn = [
-            self._one("task = ? AND bucket = ? AND slot = ?", task.key, bucket, rng.randrange(kernels))
+            self._one(task, "bucket = ? AND slot = ?", bucket, rng.randrange(kernels))
             for bucket, kernels, _ in sorted(buckets[:count], reverse=True)
         ]
         return [entry for entry in drawn if entry]
@@ -149,9 +155,9 @@ class Archive:
             ),
         )
 
-    def _one(self, condition: str, *values: Any) -> Entry | None:
-        row = self._db.execute(f"{_ENTRIES} WHERE {condition} LIMIT 1", values).fetchone()
+    def _one(self, task: Task, condition: str, *values: Any) -> Entry | None:
+        row = self._db.execute(f"{_ENTRIES} WHERE task = ? AND {condition} LIMIT 1", (task.key, *values)).fetchone()
         if row is None:
             return None
-        key, source, schedule, verdict, step = row
-        return Entry(task_from_key(key), Candidate(source, schedule), Verdict.from_json(json.loads(verdict)), step)
+        source, schedule, verdict, step = row
+        return Entry(task, Candidate(source, schedule), Verdict.from_json(json.loads(verdict)), step)

@@ -20,7 +20,7 @@ MAX_CUBIN_BYTES = 8 << 20
 MAX_GLOBAL_BYTES = 64 << 10  # Room for constants, of which CuTe has 8 KiB. The GPU worker checks that none changes.
 
 _START_TIMEOUT_S = 120
-_REMEMBERED_COMPILES = 4096
+_REMEMBERED_COMPILES = 16384  # All of the families' kernels, at about 15 KB each.
 _COMPILES_PER_CHILD = 500  # NVRTC leaks a little each time, which must not count against a later candidate's limit.
 
 
@@ -93,7 +93,7 @@ class Compiler:
         if reason := why_refused(source) or why_refused(device_code(source)):
             return Verdict("refused", reason)
         try:
-            return make_plan(source, task.gemm, self.card)
+            return make_plan(source, task.signature, self.card)
         except PlanError as error:
             return Verdict("refused", str(error))
         except ImpossibleLaunchError as error:

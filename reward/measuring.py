@@ -4,15 +4,15 @@ import logging
 import threading
 import time
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from configs.reward import JudgeConfig
 from hgemm.card import Card, detect_card
 from reward.child import Child, ChildTimeoutError
 from reward.compiling import Build
 from reward.nsight import NsightUnavailableError, profile
-from reward.records import JudgeError, Verdict
-from reward.tasks import Task
+from reward.records import JudgeError, Verdict, Vetting
+from reward.tasks import HgemmTask, OperatorTask, Task
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,10 @@ class SlowCardError(JudgeError):
 
 
 class Meter:
-    """Checks and times builds on one GPU, one at a time."""
+    """Checks and times builds on one GPU, one at a time.
+
+    Products and operators have workers of different kinds, as only the second imports PyTorch. One is alive at a time.
+    """
 
     def __init__(
         self,
@@ -36,11 +39,13 @@ class Meter:
         *,
         card: Card | None = None,
         service: str = "reward.gpu.service:GpuService",
+        operator_service: str = "reward.operators.service:OperatorService",
     ) -> None:
         self.card = card or detect_card(device)
         self.last_card = True
         """With no other card to turn to, a slow one is waited for, and then used with its verdicts marked noisy."""
         self._config, self._device, self._service = config, device, service
+        self._services = {HgemmTask: service, OperatorTask: operator_service}
         self._lock = threading.Lock()
         self._worker: Child | None = None
         # Has done its imports but not touched the GPU, so a replacement is quick and disturbs no timing.
@@ -68,25 +73,47 @@ class Meter:
         """Raises `JudgeError` if it fails twice for reasons that are not the candidate's."""
         threshold = self._config.promising_speedup if promising_speedup is None else promising_speedup
         with self._lock:
+            self._serve(task)
             try:
                 verdict = self._measure(task, build, threshold)
             except SlowCardError:
                 raise
             except JudgeError as error:
-                log.warning("measuring %s failed, and is tried again in a new worker: %s", task.gemm.shape, error)
+                log.warning("measuring %s failed, and is tried again in a new worker: %s", task.name, error)
                 verdict = self._measure(task, build, threshold)
             if self._profiling and verdict.speedup and verdict.speedup > self._best_speedups.get(task, 0.0):
                 self._best_speedups[task] = verdict.speedup
                 verdict = self._with_profile(verdict, task, build)
             return replace(verdict, card=self.card.name, noisy=self._noisy)
 
-    def screen(self, task: Task, builds: list[Build]) -> list[float]:
+    def vet(self, task: OperatorTask) -> Vetting:
+        """Whether the task's reference runs, and is neither constant, non-deterministic nor trivial."""
+        with self._lock:
+            self._serve(task)
+            return Vetting(self._ready_worker().call("vet", task, timeout_s=_SETUP_TIMEOUT_S))
+
+    def screen(self, task: HgemmTask, builds: list[Build]) -> list[float]:
         """Rough times, with no checks, for choosing which of many trusted builds to measure."""
         with self._lock:
+            self._serve(task)
             self._check_card()
             return list(self._ready_worker().call("screen", task.gemm, builds, timeout_s=_SETUP_TIMEOUT_S))
 
+    def ask(self, task: HgemmTask, method: str, *arguments: object, timeout_s: float) -> tuple[Any, bool]:
+        """What a method of the worker says of the product, and whether the card was slow meanwhile."""
+        with self._lock:
+            self._serve(task)
+            self._check_card()
+            return self._ready_worker().call(method, task.gemm, *arguments, timeout_s=timeout_s), self._noisy
+
+    def _serve(self, task: Task) -> None:
+        if (service := self._services[type(task)]) != self._service:
+            self.close()
+            self._service, self._spare = service, Child(service)
+
     def _with_profile(self, verdict: Verdict, task: Task, build: Build) -> Verdict:
+        if not isinstance(task, HgemmTask):
+            return verdict
         try:
             return replace(verdict, profile=profile(task.gemm, build))
         except NsightUnavailableError as error:
@@ -106,10 +133,11 @@ class Meter:
 
     def _examine(self, task: Task, build: Build, threshold: float) -> Verdict:
         worker = self._ready_worker()
-        baseline_us = worker.call("prepare", task.gemm, timeout_s=_SETUP_TIMEOUT_S)
+        subject = task.gemm if isinstance(task, HgemmTask) else task
+        baseline_us = worker.call("prepare", subject, timeout_s=_SETUP_TIMEOUT_S)
         deadline_s = self._config.run_timeout_s + _BASELINE_TIMES_ALLOWED * baseline_us / 1e6
         try:
-            answer: tuple[Verdict, bool] = worker.call("examine", task.gemm, build, threshold, timeout_s=deadline_s)
+            answer: tuple[Verdict, bool] = worker.call("examine", subject, build, threshold, timeout_s=deadline_s)
         except ChildTimeoutError:
             self._checked_at = 0.0
             advice = "look for a loop that never ends, or a barrier that some thread never reaches"

@@ -9,6 +9,7 @@ from hgemm.card import Card
 from reward.tasks import Task
 
 Status = Literal["ok", "compiled", "refused", "compile_error", "launch_error", "timeout", "incorrect"]
+Baseline = Literal["cublaslt_tuned", "eager"]
 
 
 class JudgeError(RuntimeError):
@@ -68,7 +69,7 @@ class Verdict:
     message: str
     device_us: float | None = None
     baseline_us: float | None = None
-    """cuBLASLt tuned, on the same clock."""
+    """The time of `baseline`, on the same clock."""
     deviation: float | None = None
     """The largest absolute difference from the reference, over the reference's root mean square."""
     roofline_share: float | None = None
@@ -79,6 +80,10 @@ class Verdict:
     """The times were recorded earlier, not measured now."""
     noisy: bool = False
     """The card was slow or shared while this was timed."""
+    baseline: Baseline = "cublaslt_tuned"
+    """cuBLASLt tuned for a product, and eager PyTorch for an operator."""
+    compiled_us: float | None = None
+    """An operator's time under `torch.compile`, where that was measured."""
 
     @property
     def ok(self) -> bool:
@@ -86,8 +91,13 @@ class Verdict:
 
     @property
     def speedup(self) -> float | None:
-        """Speed relative to cuBLASLt tuned, for a correct kernel."""
+        """Speed relative to the baseline, for a correct kernel."""
         return self.baseline_us / self.device_us if self.ok and self.baseline_us and self.device_us else None
+
+    @property
+    def compiled_speedup(self) -> float | None:
+        """Speed relative to `torch.compile`, for a correct kernel."""
+        return self.compiled_us / self.device_us if self.ok and self.compiled_us and self.device_us else None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -96,6 +106,13 @@ class Verdict:
     def from_json(cls, fields: dict[str, Any]) -> "Verdict":
         nested = {"resources": Resources, "profile": Profile}
         return cls(**fields | {name: kind(**fields[name]) for name, kind in nested.items() if fields.get(name)})
+
+
+@dataclass(frozen=True)
+class Vetting:
+    """Whether an operator task is fit to judge kernels on."""
+
+    flaw: str | None = None
 
 
 class Judge(Protocol):

@@ -10,7 +10,7 @@ from pathlib import Path
 from hgemm.card import Card
 from hgemm.files import publish
 from reward.records import Candidate, Verdict
-from reward.tasks import Task, task_from_key
+from reward.tasks import HgemmTask, Task, task_from_key
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "data" / "h100_replay.json.gz"
@@ -27,23 +27,23 @@ class Recorded:
 @dataclass(frozen=True)
 class Replay:
     card: Card
-    timings: Mapping[Task, Recorded]
+    timings: Mapping[HgemmTask, Recorded]
 
     @property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[HgemmTask]:
         return list(self.timings)
 
     def schedules(self, task: Task) -> list[str]:
-        return list(self.timings[task].device_us) if task in self.timings else []
+        return list(self.timings[task].device_us) if isinstance(task, HgemmTask) and task in self.timings else []
 
     def judge(self, entries: Sequence[tuple[Task, Candidate]]) -> list[Verdict]:
         return [self._look_up(task, candidate) for task, candidate in entries]
 
     def _look_up(self, task: Task, candidate: Candidate) -> Verdict:
-        recorded = self.timings.get(task)
+        recorded = self.timings.get(task) if isinstance(task, HgemmTask) else None
         device_us = recorded.device_us.get(candidate.schedule or "") if recorded else None
         if recorded is None or device_us is None:
-            message = f"replay: no time was recorded for this candidate on {task.gemm.shape}"
+            message = f"replay: no time was recorded for this candidate on {task.name}"
             return Verdict("refused", message, card=self.card.name, replay=True)
         message = f"replay: {device_us:.2f} us, {recorded.baseline_us / device_us:.2f} times cuBLASLt tuned"
         return Verdict("ok", message, device_us, recorded.baseline_us, card=self.card.name, replay=True)

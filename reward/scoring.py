@@ -32,8 +32,11 @@ def score(verdict: Verdict, candidate: Candidate | None, config: ScoreConfig) ->
     speedup = verdict.speedup
     if speedup is None or candidate is None:
         return Score(-1.0 if config.kind == "milestone" else FAILURE_REWARDS[verdict.status])
+    if config.kind == "milestone" and verdict.baseline == "eager":
+        past_eager = speedup > MILESTONE_MARGIN
+        return Score(1.0 + past_eager + (past_eager and (verdict.compiled_speedup or 0.0) > MILESTONE_MARGIN), speedup)
     if config.kind == "milestone":
-        # The two steps above "correct" are: level with cuBLASLt tuned, and clearly past it.
+        # For a product, the two steps above "correct" are: level with cuBLASLt tuned, and clearly past it.
         return Score(1.0 + (speedup > 1 / MILESTONE_MARGIN) + (speedup > MILESTONE_MARGIN), speedup)
     deviation_penalty = config.deviation_weight * (verdict.deviation or 0.0)
     length_penalty = config.length_weight * len(candidate.source)

@@ -8,7 +8,7 @@ from configs.rollout import Form
 from hgemm.card import Card
 from hgemm.schedules import FAMILIES, Schedule, parse_schedule
 from reward.records import Candidate
-from reward.tasks import Task
+from reward.tasks import Task, product_of
 from rollout.edits import apply_edits, parse_edits
 
 _THINKING_END = re.compile(r"</(?:think|thinking|reasoning)>", re.IGNORECASE)
@@ -37,10 +37,10 @@ def read_candidate(answer: str, form: Form | None, task: Task, card: Card, base:
     if form is None:
         form = "schedule" if "__global__" not in answer and _SCHEDULE.search(answer) else "source"
     if form == "schedule":
-        schedule = read_schedule(answer)
-        if reason := schedule.why_illegal(task.gemm, card):
+        gemm, schedule = product_of(task), read_schedule(answer)
+        if reason := schedule.why_illegal(gemm, card):
             raise ValueError(f"{schedule} is not legal here: {reason}")
-        return Candidate(schedule.render(task.gemm), str(schedule))
+        return Candidate(schedule.render(gemm), str(schedule))
     if form == "source":
         source = read_source(answer)
     elif base is None:
@@ -127,7 +127,7 @@ def _schedule_rendered_as(source: str, task: Task, card: Card) -> str | None:
     """The schedule whose file this is, to the letter. A file's own claim is never enough."""
     with suppress(ValueError):
         if claim := _SCHEDULE_LINE.match(source):
-            schedule = parse_schedule(claim[1])
-            if schedule.why_illegal(task.gemm, card) is None and schedule.render(task.gemm) == source:
+            gemm, schedule = product_of(task), parse_schedule(claim[1])
+            if schedule.why_illegal(gemm, card) is None and schedule.render(gemm) == source:
                 return str(schedule)
     return None

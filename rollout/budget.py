@@ -8,16 +8,17 @@ from configs.rollout import RolloutConfig
 from hgemm.card import H100
 from hgemm.schedules import legal_schedules
 from reward.records import Candidate, Profile, Resources, Verdict
-from reward.tasks import Task
+from reward.tasks import Task, product_of
 from rollout.chat import Chat
 from rollout.episodes import Exemplar
-from rollout.starters import all_starters
+from rollout.starters import starters_for
 from rollout.wording import Context, compact_prompt, fenced, full_prompt
 
 CHARACTERS_PER_TOKEN = 2.0
 """Where there is no tokenizer. SmolLM2's and GPT-2's both need fewer tokens than this gives for every starter."""
 REASONING_TOKENS = 128
 """The least room for the analysis and the design."""
+_FILES_COUNTED = 256
 # Only its length matters: it has every figure that a prompt can show, at full width.
 _WIDEST_VERDICT = Verdict(
     "ok",
@@ -69,14 +70,15 @@ def token_budget(
     shown: list[Exemplar] = []
     needed = 0
     if config.form != "schedule":
-        files = {file for task in tasks for files in all_starters(task.gemm, H100).values() for file in files}
-        longest = max(sorted(files, key=lambda file: file.source), key=lambda file: answer_tokens(file.source))
-        shown = [Exemplar(longest, _WIDEST_VERDICT, task.gemm.shape)] * max(exemplars, config.form == "edit")
+        files = {file for task in tasks for files in starters_for(task, H100) for file in files}
+        by_length = sorted(files, key=lambda file: (len(file.source), file.source))[-_FILES_COUNTED:]
+        longest = max(by_length, key=lambda file: answer_tokens(file.source), default=Candidate(""))
+        shown = [Exemplar(longest, _WIDEST_VERDICT, task.name)] * max(exemplars, config.form == "edit")
         if config.form == "source":
             needed = answer_tokens(fenced(longest.source)) + (0 if compact else REASONING_TOKENS)
     elif exemplars:
-        line = max(map(str, legal_schedules(task.gemm, H100)), key=len)
-        shown = [Exemplar(Candidate("", line), _WIDEST_VERDICT, task.gemm.shape)] * exemplars
+        line = max(map(str, legal_schedules(product_of(task), H100)), key=len)
+        shown = [Exemplar(Candidate("", line), _WIDEST_VERDICT, task.name)] * exemplars
     context = Context(exemplars=shown[1:], base=shown[0]) if config.form == "edit" else Context(exemplars=shown)
     text = compact_prompt(task, config.form, context) if compact else full_prompt(task, H100, config, context)
     prompt = len(chat.encode_prompt(text)) if chat else estimate(text)

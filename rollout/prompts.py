@@ -9,7 +9,7 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 from hgemm.card import Card
 from hgemm.schedules import Schedule, legal_schedules
-from reward.tasks import Task
+from reward.tasks import Task, product_of
 from rollout.chat import Chat
 from rollout.episodes import Episode, Exemplar
 from rollout.grammar import Grammar
@@ -41,7 +41,7 @@ class Prompter:
         self._encode_prompt = lru_cache(CACHED_PROMPTS)(chat.encode_prompt)
         # Tasks far outnumber their distinct sets of legal schedules, and a set takes a while to compile.
         self._grammar_for_task = lru_cache(CACHED_TASKS)(
-            lambda task: self._grammar_for(tuple(legal_schedules(task.gemm, card)))
+            lambda task: self._grammar_for(tuple(legal_schedules(product_of(task), card)))
         )
         self._grammar_for = lru_cache(CACHED_TASKS)(self._compile)
 

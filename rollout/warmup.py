@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hgemm.card import Card
 from hgemm.schedules import Schedule, draw_schedule, parse_schedule
-from reward.tasks import Task
+from reward.tasks import Task, product_of
 from rollout.edits import edits_between
 from rollout.episodes import Episode, Exemplar
 from rollout.prompts import Prompter
@@ -80,7 +80,7 @@ def _examples(prompter: Prompter, prompts: Sequence[tuple[int, ...]], answers: S
 
 def _draw(task: Task, card: Card, lines: Sequence[str] | None, rng: random.Random) -> Schedule:
     if lines is None:
-        return draw_schedule(task.gemm, card, rng)
+        return draw_schedule(product_of(task), card, rng)
     if not lines:
         raise ValueError(f"no schedules were given for {task.key}: give some, or leave the task out")
     return parse_schedule(rng.choice(lines))

@@ -7,7 +7,7 @@ from configs.rollout import Form, RolloutConfig
 from hgemm.card import Card
 from hgemm.schedules import FAMILIES
 from reward.records import Verdict
-from reward.tasks import Task
+from reward.tasks import HgemmTask, Task
 from rollout.corpus.store import Piece
 from rollout.episodes import Exemplar, Turn
 from rollout.vocabulary import describe
@@ -15,9 +15,11 @@ from rollout.vocabulary import describe
 MAX_QUOTED_CHARACTERS = 600
 
 _FILE_RULES = """The file holds device code only, is compiled by NVRTC, and may use inline PTX, WMMA, CuTe and the \
-<hgemm/...> headers. A comment says how to launch it, and may add smem=BYTES, cluster=(...) and args=(...):
-// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
+<hgemm/...> headers. A comment says how to launch it, and may add smem=BYTES, cluster=(...) and args=(...):"""
+_GEMM_HEAD = """// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
 extern "C" __global__ void gemm(const __half* a, const __half* b, __half* c, int m, int n, int k)"""
+_OPERATOR_HEAD = """// launch: op grid=(EXPRESSIONS OF THE TASK'S SIZES) block=256
+extern "C" __global__ void op(THE TASK'S DEFAULT ARGUMENTS)"""
 _PARTS = """Answer in three parts.
 Analysis: briefly, why the faster of any kernels below is faster, and what still limits it.
 Design: briefly, what you will do to beat it.
@@ -28,7 +30,8 @@ _MENU = "\n".join(
 )
 _INSTRUCTIONS: dict[Form, str] = {
     "schedule": f"Give the fastest schedule in one line: a kernel family ({', '.join(FAMILIES)}), then its parameters.",
-    "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n{_PARTS}the whole file, in one code fence.",
+    "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n$head\n"
+    f"{_PARTS}the whole file, in one code fence.",
     "edit": f"Make the last CUDA file below faster, and keep it correct. {_PARTS}one block for each change:\n"
     "<<<<<<< SEARCH\nlines that occur once in the file\n=======\nthe lines to put in their place\n>>>>>>> REPLACE",
 }
@@ -47,7 +50,7 @@ class Context:
 
 def full_prompt(task: Task, card: Card, config: RolloutConfig, context: Context) -> str:
     """What is the same for every task comes first, where a prefix cache can keep it."""
-    parts = [_INSTRUCTIONS[config.form]]
+    parts = [_INSTRUCTIONS[config.form].replace("$head", _GEMM_HEAD if isinstance(task, HgemmTask) else _OPERATOR_HEAD)]
     if config.form == "schedule" and not config.grammar:  # Under a grammar it would only lengthen every sample.
         parts.append(_MENU)
     limits = f", {card.arch}, {card.shared_bytes} bytes of shared memory a block, {card.l2_bytes >> 20} MiB of L2"
@@ -57,7 +60,8 @@ def full_prompt(task: Task, card: Card, config: RolloutConfig, context: Context)
 
 def compact_prompt(task: Task, form: Form, context: Context) -> str:
     """A model trained from nothing learns the instructions from its warm-up, so it is given none."""
-    return "\n".join([describe(task.gemm), *_shown(form, context)])
+    subject = describe(task.gemm) if isinstance(task, HgemmTask) else task.name if task.operators else task.statement
+    return "\n".join([subject, *_shown(form, context)])
 
 
 def pretraining_prompt(piece: Piece, references: Sequence[Piece]) -> str:
@@ -75,6 +79,8 @@ def feedback(verdict: Verdict | None) -> str:
     if verdict.speedup is None:
         return f"{verdict.status}: {verdict.message[:MAX_QUOTED_CHARACTERS]}"
     figures = [f"{verdict.speedup:.2f} times the baseline's speed", f"{verdict.device_us:.1f} us"]
+    if verdict.compiled_speedup is not None:
+        figures.append(f"{verdict.compiled_speedup:.2f} times torch.compile's speed")
     if verdict.roofline_share is not None:
         figures.append(f"{verdict.roofline_share:.0%} of the roofline")
     if verdict.profile:

@@ -17,7 +17,7 @@ from reward.judge import LiveJudge, usable_cores
 from reward.nsight import NsightUnavailableError, profile, sanitize
 from reward.records import Candidate, Verdict
 from reward.scoring import score
-from reward.tasks import HgemmTask, Task
+from reward.tasks import HgemmTask, Task, product_of
 from rollout.answers import read_candidate
 
 _KERNEL_SUFFIXES = (".cu", ".cuh")
@@ -88,14 +88,14 @@ def _inspect(task: Task, build: Build, verdict: Verdict, args: argparse.Namespac
     notes = [verdict.message]
     try:
         for tool in ("memcheck", "racecheck") if args.sanitize else ():
-            if report := sanitize([(task.gemm, build)], tool)[0]:
+            if report := sanitize([(product_of(task), build)], tool)[0]:
                 return Verdict("incorrect", f"{tool}: {report}", resources=verdict.resources, card=verdict.card)
             notes.append(f"passed {tool}")
     except NsightUnavailableError as error:
         notes.append(f"not sanitized: {error}")
     try:
         if args.profile:
-            verdict = replace(verdict, profile=profile(task.gemm, build))
+            verdict = replace(verdict, profile=profile(product_of(task), build))
             notes.append(str(verdict.profile))
     except NsightUnavailableError as error:
         notes.append(f"not profiled: {error}")

@@ -14,7 +14,7 @@ from hgemm.table import Table, table_for
 from reward.judge import LiveJudge
 from reward.records import Candidate
 from reward.replay import Recorded, Replay
-from reward.tasks import HgemmTask, Task
+from reward.tasks import HgemmTask
 
 _TUNED_SHARE = 0.4
 _CONFIG = JudgeConfig(confirm_calls=9, short_confirm_calls=9, promising_speedup=0.9)
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"every shape is over --max-volume {args.max_volume}: raise it")
     gemms = sorted(rng.sample(gemms, min(args.sample, len(gemms))))
     out = options.writable(args.out)
-    timings: dict[Task, Recorded] = {}
+    timings: dict[HgemmTask, Recorded] = {}
     with options.as_run_errors(), LiveJudge(_CONFIG) as judge:
         with options.as_usage_errors():
             pool = choose_schedules(gemms, table_for(judge.card, args.table), args.schedules, rng)

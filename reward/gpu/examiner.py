@@ -83,12 +83,12 @@ class Examiner:
         module = Module(build.cubin)
         functions = [module.function(launch) for launch in build.plan.launches]
         candidate = BoundCall(build.plan, functions, self._harness.addresses)
-        resources = replace(build.resources, occupancy=_occupancy(functions[0], build.plan.launches[0]))
-        variables = _merged([module.variable(name) for name in build.variables])
-        before = _read(variables)
+        resources = replace(build.resources, occupancy=occupancy(functions[0], build.plan.launches[0]))
+        variables = merged_spans([module.variable(name) for name in build.variables])
+        before = read_spans(variables)
         try:
             verdict = self._judge(Trial(self._harness, self.fixtures, fixture, candidate), gemm, promising_speedup)
-            if _read(variables) != before:
+            if read_spans(variables) != before:
                 raise WrongResultError("it keeps state between calls in a __device__ variable: use the workspace")
         except WrongResultError as error:
             verdict = Verdict("incorrect", str(error))
@@ -126,7 +126,7 @@ class Examiner:
         return device_us, baseline_us
 
 
-def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def merged_spans(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Joins (address, size) spans that only padding parts, as is so for most of a module's variables."""
     merged: list[tuple[int, int]] = []
     for address, size in sorted(spans):
@@ -137,14 +137,14 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def _read(spans: list[tuple[int, int]]) -> list[bytearray]:
+def read_spans(spans: list[tuple[int, int]]) -> list[bytearray]:
     contents = [bytearray(size) for _, size in spans]
     for buffer, (address, size) in zip(contents, spans, strict=True):
         call(cuda.cuMemcpyDtoH, buffer, address, size)
     return contents
 
 
-def _occupancy(function: Any, launch: Launch) -> float:
+def occupancy(function: Any, launch: Launch) -> float:
     threads = 32 * -(-math.prod(launch.block) // 32)
     blocks = call(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, launch.shared_bytes)
     limit = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR

@@ -1,5 +1,7 @@
 """The GPU worker, as it runs inside a child process."""
 
+from collections.abc import Callable
+
 from configs.reward import JudgeConfig
 from hgemm.driver import CudaError, cuda
 from hgemm.gemm import Gemm
@@ -9,6 +11,7 @@ from reward.gpu.canary import Canary
 from reward.gpu.examiner import Examiner
 from reward.gpu.harness import Harness
 from reward.gpu.screener import Screener
+from reward.gpu.timer import Timer
 from reward.records import Verdict
 
 # What a kernel can bring about while it runs. Each of these leaves the context unusable.
@@ -32,6 +35,7 @@ class GpuService:
         harness = Harness(device)
         self._examiner = Examiner(harness, config)
         self._screener = Screener(harness)
+        self._timer = Timer(harness)
         self._canary = Canary(harness)
 
     def complaint(self) -> str | None:
@@ -47,18 +51,25 @@ class GpuService:
     def screen(self, gemm: Gemm, builds: list[Build]) -> list[float]:
         return self._screener.screen(gemm, builds)
 
+    def time(self, gemm: Gemm, builds: list[Build], repeats: int, baseline: bool) -> tuple[list[float], list[float]]:
+        return self._timer.time(gemm, builds, repeats, self._examiner.fixtures.get(gemm).baseline if baseline else None)
+
     def examine(self, gemm: Gemm, build: Build, promising_speedup: float) -> tuple[Verdict, bool]:
-        """The verdict, and whether this process can go on. Errors that are not the candidate's are raised."""
-        try:
-            return self._examiner.examine(gemm, build, promising_speedup), True
-        except ImpossibleLaunchError as error:
-            return Verdict("launch_error", str(error)), True
-        except Exception as error:
-            # A fault surfaces in whichever library touches the context next, so ask the driver what it was.
-            (status,) = cuda.cuCtxSynchronize()
-            if fault := _FAULTS.get(status.name.removeprefix("CUDA_ERROR_")):
-                return Verdict("launch_error", f"{fault} ({status.name})"), False
-            if status == 0 and isinstance(error, CudaError) and str(error).endswith(_REFUSALS):
-                advice = "check its shared memory, cluster and block against the kernel's own attributes"
-                return Verdict("launch_error", f"the driver refused the launch ({error}): {advice}"), True
-            raise
+        return surviving_faults(lambda: self._examiner.examine(gemm, build, promising_speedup))
+
+
+def surviving_faults(examine: Callable[[], Verdict]) -> tuple[Verdict, bool]:
+    """The verdict, and whether this process can go on. Errors that are not the candidate's are raised."""
+    try:
+        return examine(), True
+    except ImpossibleLaunchError as error:
+        return Verdict("launch_error", str(error)), True
+    except Exception as error:
+        # A fault surfaces in whichever library touches the context next, so ask the driver what it was.
+        (status,) = cuda.cuCtxSynchronize()
+        if fault := _FAULTS.get(status.name.removeprefix("CUDA_ERROR_")):
+            return Verdict("launch_error", f"{fault} ({status.name})"), False
+        if status == 0 and isinstance(error, CudaError) and str(error).endswith(_REFUSALS):
+            advice = "check its shared memory, cluster and block against the kernel's own attributes"
+            return Verdict("launch_error", f"the driver refused the launch ({error}): {advice}"), True
+        raise

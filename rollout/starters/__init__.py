@@ -1,27 +1,23 @@
-"""Starter kernels: short files that hold their own main loop, for a policy to read, imitate and edit.
+"""Starter kernels: short files that hold their own main loop, for a policy to read, imitate and edit."""
 
-In a template here, `$name` is a size or a type, and a line that ends in `// only LAYOUT` is for that layout alone.
-"""
-
-import itertools
 import random
 import re
 from functools import cache
-from pathlib import Path
 from string import Template
 
 from hgemm.card import Card
 from hgemm.families.base import rows_aligned
 from hgemm.gemm import ELEMENT_BYTES, Gemm
 from reward.records import Candidate
-from reward.tasks import Task
+from reward.tasks import HgemmTask, Task
+from rollout.starters.operators import operator_starters
+from rollout.starters.templating import combinations, template, template_for
 
 _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "wgmma": {"m": (64, 128), "n": (32, 64, 128, 256), "k": (64,), "stages": (2, 3, 4)},
     "mma": {"m": (32, 64, 128), "n": (32, 64, 128), "k": (32, 64), "stages": (2, 3, 4)},
     "tiled": {"m": (32, 64), "n": (32, 64), "k": (16, 32), "stages": (1,)},
 }
-_ONLY = re.compile(r"(.*?) *// only (\w+)")
 
 
 def all_starters(gemm: Gemm, card: Card) -> dict[str, tuple[Candidate, ...]]:
@@ -29,10 +25,15 @@ def all_starters(gemm: Gemm, card: Card) -> dict[str, tuple[Candidate, ...]]:
     return _render_all(gemm.dtype, gemm.layout, gemm.accumulator, rows_aligned(gemm), card)
 
 
+def starters_for(task: Task, card: Card) -> list[tuple[Candidate, ...]]:
+    """Each design's files, for a task of either kind."""
+    return list(all_starters(task.gemm, card).values()) if isinstance(task, HgemmTask) else [operator_starters(task)]
+
+
 def draw_starters(task: Task, card: Card, count: int) -> list[Candidate]:
     """Always the same for a task. Each design gives two sizes in turn, so that one is a short edit from the other."""
     rng = random.Random(task.key)
-    shuffled = [rng.sample(files, len(files)) for files in all_starters(task.gemm, card).values()]
+    shuffled = [rng.sample(files, len(files)) for files in starters_for(task, card)]
     firsts = range(0, max(map(len, shuffled)), 2)
     return [file for first in firsts for files in shuffled for file in files[first : first + 2]][:count]
 
@@ -45,12 +46,7 @@ def outline(starter: Candidate) -> tuple[str, str]:
 
 
 def templates() -> list[str]:
-    return [_template(design) for design in _SIZES]
-
-
-@cache
-def _template(design: str) -> str:
-    return (Path(__file__).parent / f"{design}.cu").read_text()
+    return [template(design) for design in _SIZES]
 
 
 @cache
@@ -62,13 +58,10 @@ def _render_all(
     kinds["fp16_sums"] = str(accumulator == "fp16").lower()
     designs = {}
     for design in filter(suits.get, _SIZES):
-        marked = ((line, _ONLY.fullmatch(line)) for line in _template(design).split("\n"))
-        text = Template("\n".join(only[1] if only else line for line, only in marked if not only or only[2] == layout))
-        choices = _SIZES[design]
-        sizes = (dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values()))
+        text = Template(template_for(design, layout))
         designs[design] = tuple(
             Candidate(text.substitute(kinds, **size))
-            for size in sizes
+            for size in combinations(_SIZES[design])
             if size["stages"] * (size["m"] + size["n"]) * size["k"] * ELEMENT_BYTES < card.shared_bytes
         )
     return designs

@@ -54,7 +54,7 @@ def test_an_override_takes_its_keys_type(override, value):
     ("override", "message"),
     [
         ("train.stepz=3", "did you mean train.steps"),
-        ("steps=3", "self_training.steps or train.steps"),
+        ("steps=3", "general.steps or train.steps"),
         ("train=3", "train is a section"),
         ("train.steps", "write KEY=VALUE"),
         ("train.steps=many", "train.steps must be a whole number, not 'many'"),

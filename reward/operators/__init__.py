@@ -1,0 +1,1 @@
+"""General kernels: PyTorch references as tasks, and the worker that judges kernels against them."""

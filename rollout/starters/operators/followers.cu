@@ -1,0 +1,11 @@
+value = fmaxf(value, 0.f);  // only relu
+value = fmaxf(value, 0.1f * value);  // only leaky_relu
+value = value > 0 ? value : expm1f(value);  // only elu
+value *= 0.5f * erfcf(-0.70710678f * value);  // only gelu
+value /= 1 + expf(-value);  // only silu
+value = 1 / (1 + expf(-value));  // only sigmoid
+value = tanhf(value);  // only tanh
+value /= 1 + fabsf(value);  // only softsign
+value *= fminf(fmaxf(value + 3, 0.f), 6.f) / 6;  // only hardswish
+value = fminf(fmaxf(value, -0.5f), 0.5f);  // only clamp
+value = 1.5f * value - 0.25f;  // only affine
