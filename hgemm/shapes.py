@@ -3,8 +3,10 @@
 import csv
 import itertools
 import json
+import math
+import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hgemm.files import read_text
@@ -13,6 +15,8 @@ from hgemm.gemm import Gemm
 GRID_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
 
 _LISTS = {name: Path(__file__).parent / "data" / f"{name}_shapes.csv" for name in ("llm", "test", "validation")}
+_RAGGED_SHARE = 0.3
+_MOST_DRAWS_A_SHAPE = 1000
 _LOOKS_LIKE_SHAPE = re.compile(r"[-+\d.\s]+([x_*\u00d7][-+\d.\s]*)+", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?")
 _SCIENTIFIC = re.compile(r"[0-9](\.[0-9]*)?e\+?[0-9]{1,2}", re.IGNORECASE)
@@ -25,6 +29,23 @@ _DELIMITERS = "\t;,|"
 def read_shapes(specs: Sequence[str]) -> list[Gemm]:
     """The shapes that `specs` name, in order and without repeats. Each is a suite's name, `MxNxK` or a file."""
     return list(dict.fromkeys(gemm for spec in specs for gemm in _read_spec(spec)))
+
+
+def draw_shapes(count: int, rng: random.Random, max_volume: int, taken: Iterable[Gemm] = ()) -> list[Gemm]:
+    """Distinct shapes with log-uniform sides, apart from `taken`. N and K are multiples of 8, and so are most M."""
+
+    def side(least: int, step: int) -> int:
+        return step * round(math.exp(rng.uniform(math.log(least), math.log(GRID_SIZES[-1]))) / step)
+
+    avoided, drawn = set(taken), list[Gemm]()
+    for _ in range(_MOST_DRAWS_A_SHAPE * count):
+        gemm = Gemm(side(16, 1 if rng.random() < _RAGGED_SHARE else 8), side(64, 8), side(64, 8))
+        if gemm.volume <= max_volume and gemm not in avoided:
+            avoided.add(gemm)
+            drawn.append(gemm)
+            if len(drawn) == count:
+                return drawn
+    raise ValueError(f"too few shapes have an M*N*K of at most {max_volume}: raise it")
 
 
 def _read_spec(spec: str) -> list[Gemm]:

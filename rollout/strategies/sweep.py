@@ -20,6 +20,7 @@ _ALIKE = 3  # The most first guesses that may share a tile and a split, since th
 # From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.
 _HUGE = 2**38
 _HUGE_GUESSES = 6
+_CLOSE = 1.06  # A schedule of another kind that is this near to the best may pass it with better settings.
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Sweep:
     families: Sequence[str] | None = None
     best: dict[Gemm, Schedule] = field(default_factory=dict)
     _tried: dict[Gemm, set[Schedule]] = field(default_factory=dict)
+    _runners_up: dict[Gemm, Schedule] = field(default_factory=dict)
 
     def start(self, gemms: Sequence[Gemm], known: Iterable[Schedule], seeds: Mapping[Gemm, Sequence[Schedule]]) -> None:
         """Times each shape's `seeds`, and the cost model's favourites among `known` and many random schedules."""
@@ -44,15 +46,15 @@ class Sweep:
         self._race(batches)
 
     def improve(self) -> None:
-        """Tries the variations of each shape's best schedule, and the best of the shapes around it."""
+        """Tries the best of the shapes around each shape, and the variations of its own best and of its runner-up."""
         table = Table(self.card, {gemm: Entry(schedule, "search", 1, 1) for gemm, schedule in self.best.items()})
-        self._race(
-            {
-                gemm: [*neighbours(best, gemm, self.card), *(other for _, other in table.nearby(gemm, _NEARBY))]
-                for gemm, best in self.best.items()
-                if gemm.volume < _HUGE
-            }
-        )
+        challengers = {}
+        for gemm, best in self.best.items():
+            challengers[gemm] = [other for _, other in table.nearby(gemm, _NEARBY)]
+            if gemm.volume < _HUGE:
+                for leader in (best, self._runners_up.get(gemm, best)):
+                    challengers[gemm] += neighbours(leader, gemm, self.card)
+        self._race(challengers)
 
     def specialise(self) -> None:
         """Tries compiling the shape in, where a call is short enough for that to show."""
@@ -69,9 +71,8 @@ class Sweep:
         for schedule in sorted(legal, key=lambda schedule: estimate_us(schedule, gemm, self.card)):
             if len(chosen) >= count:
                 break
-            kind = (schedule.family, *(schedule.parameters[name] for name in ("m", "n", "split")))
-            kinds[kind] += 1
-            if kinds[kind] <= _ALIKE:
+            kinds[_kind(schedule)] += 1
+            if kinds[_kind(schedule)] <= _ALIKE:
                 chosen.append(schedule)
         return chosen
 
@@ -89,4 +90,11 @@ class Sweep:
                 batches.append((gemm, [*([self.best[gemm]] if gemm in self.best else []), *new]))
         for (gemm, _), times_us in zip(batches, self.screen(batches), strict=True):
             if times_us:
-                self.best[gemm] = min(times_us, key=times_us.__getitem__)
+                best, *others = sorted(times_us, key=times_us.__getitem__)
+                self.best[gemm] = best
+                close = [each for each in others if times_us[each] <= _CLOSE * times_us[best]]
+                self._runners_up[gemm] = next((each for each in close if _kind(each) != _kind(best)), best)
+
+
+def _kind(schedule: Schedule) -> tuple[object, ...]:
+    return schedule.family, *(schedule.parameters[name] for name in ("m", "n", "split"))
