@@ -3,13 +3,16 @@ CUDA ?= 13
 BIN := .venv/bin
 CUDA_SOURCES := $(shell find hgemm reward tests -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: run test test-vllm lint
+.PHONY: run test test-server test-vllm lint
 
 run: .venv/installed
 	$(BIN)/gemmsmith train quickstart
 
 test: lint
 	$(BIN)/pytest
+
+test-server: .venv/installed
+	$(BIN)/pytest -m server tests/cluster/test_real_model.py
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm tests/rollout

@@ -21,6 +21,8 @@ COMMANDS = {
     "doctor": "check this machine, or every node of a cluster",
     "corpus": "build the text for pre-training, and for the references in prompts",
     "judge": "give the verdict on a kernel file or a saved answer",
+    "tasks": "list the operators of general-kernel RL, or show one task",
+    "score": "report fast_p for a folder of KernelBench problems and answers",
     "tune": "find kernels for your shapes, without training",
     "compare": "set tuning strategies side by side, at equal budgets",
     "export": "package tuned kernels as a wheel, .cu files or flashinfer-bench solutions",

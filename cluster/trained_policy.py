@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.curriculum import Curriculum, read_curriculum
 from cluster.errors import UsageError
+from cluster.frozen_model import GPU_MEMORY_SHARE, pick_device
 from cluster.metrics_log import read_rows
 from cluster.quiet import silence_telemetry
 from cluster.run_dir import RunDirectory
 from configs.loader import ConfigError, load_config
 from configs.schema import Config
-from hgemm.card import Card, gpu_count
+from hgemm.card import Card
 from reward.archive import Archive, ArchiveError
 from reward.tasks import HgemmTask
 from rollout.engine import is_adapter
@@ -25,8 +26,6 @@ from rollout.strategies.search import Space, legal_space
 if TYPE_CHECKING:
     from rollout.episodes import Episode
     from rollout.strategies.policy import Policy
-
-_GPU_MEMORY_SHARE = 0.6  # The judge needs the rest.
 
 
 @dataclass(frozen=True)
@@ -93,15 +92,13 @@ class TrainedPolicy:
     def start(self, card: Card, device: str | None, only: Space | None = None) -> Iterator["Policy"]:
         """`only` narrows the grammar to a space smaller than every legal schedule."""
         silence_telemetry()
-        import torch
-
         from cluster.briefing import Briefing
         from rollout.sampler import Sampler
         from rollout.strategies.policy import Policy
 
         config, replay = self.config, self.curriculum.replay
-        device = device or ("cuda" if gpu_count() and torch.cuda.is_available() else "cpu")
-        rollout = replace(config.rollout, gpu_memory_share=min(config.rollout.gpu_memory_share, _GPU_MEMORY_SHARE))
+        device = pick_device(device)
+        rollout = replace(config.rollout, gpu_memory_share=min(config.rollout.gpu_memory_share, GPU_MEMORY_SHARE))
         if device == "cpu" or importlib.util.find_spec("vllm") is None:
             rollout = replace(rollout, engine="transformers", tensor_parallel=1)
         # A replay's lines are all that a policy trained on it has ever been allowed to write.
@@ -112,7 +109,7 @@ class TrainedPolicy:
             lines = tuple(map(str, space(task.gemm))) if space else None
             if lines and learnt:
                 lines = tuple(line for line in lines if line in learnt) or lines
-            return replace(briefing.greedy(task), schedules=lines)
+            return replace(briefing.greedy(task), schedules=lines or None)
 
         with ExitStack() as stack:
             try:

@@ -38,6 +38,7 @@ class Prompter:
         self.tokenizer, self.stop_ids, self.config, self.card = tokenizer, chat.stop_ids, config, card
         self.encode_answers, self.decode_answer = chat.encode_answers, chat.decode_answer
         self._context_tokens = context_tokens
+        self._encoded: dict[Schedule | str, tuple[int, ...]] = {}
         self._encode_prompt = lru_cache(CACHED_PROMPTS)(chat.encode_prompt)
         # Tasks far outnumber their distinct sets of legal schedules, and a set takes a while to compile.
         self._grammar_for_task = lru_cache(CACHED_TASKS)(
@@ -92,7 +93,9 @@ class Prompter:
         return full_prompt(task, self.card, self.config, context)
 
     def _compile(self, schedules: tuple[Schedule | str, ...]) -> Grammar:
-        answers = self.encode_answers([str(schedule) for schedule in schedules])
+        new = [schedule for schedule in schedules if schedule not in self._encoded]
+        self._encoded.update(zip(new, self.encode_answers([str(schedule) for schedule in new]), strict=True))
+        answers = [self._encoded[schedule] for schedule in schedules]
         if (longest := max(map(len, answers), default=0)) > self.config.max_answer_tokens:
             raise ValueError(f"a schedule takes up to {longest} tokens: raise rollout.max_answer_tokens to that")
         return Grammar.of(answers)

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     args.out, args.budgets = args.out.expanduser().absolute(), sorted(set(args.budgets))
     terms = read_terms(args)
-    with closing(Store(options.writable(args.out / "measurements.sqlite"))) as store:
+    file = options.writable(args.out / "measurements.sqlite")
+    with closing(Store(file)) as store, redirect_stdout(sys.stderr):  # vLLM logs to standard output.
         terms.notes.extend(bind(store, terms))
         with ExitStack() as gpu:
             contest = Contest(terms, args.budgets, args.seeds, store, _stopwatch(terms, args.workers, gpu))

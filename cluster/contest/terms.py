@@ -10,7 +10,7 @@ from functools import cache
 from cluster import kernel_options as options
 from cluster.contest.store import Store
 from cluster.errors import UsageError
-from cluster.strategy_options import Entrant, Setting, find_policy, policy_entrant, untrained_entrant
+from cluster.strategy_options import Entrant, Setting, check_model, find_policy, policy_entrant, untrained_entrant
 from cluster.trained_policy import TrainedPolicy
 from hgemm.card import Card, detect_card, gpu_count
 from hgemm.compiler import include_directories
@@ -44,6 +44,7 @@ def read_terms(args: argparse.Namespace) -> Terms:
     names = list(dict.fromkeys(args.strategy or ["policy"] * bool(args.policy) + ["random", "bayes", "nearest"]))
     if args.policy and "policy" not in names:
         raise UsageError("--policy is given, but policy is not among the strategies: add it to --strategy")
+    check_model(names, args)
     policies = _policies(args.policy) if "policy" in names else {}
     with options.as_usage_errors():
         replay = None if args.replay is None else Replay.load(args.replay or None)

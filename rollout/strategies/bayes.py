@@ -106,7 +106,9 @@ class Bayes:
         grids = {gemm: _Grid(self.space(gemm)) for gemm in {search.task.gemm for search in searches}}
         with _suggesting(min(self.workers, len(searches) // _SEARCHES_PER_WORKER)) as suggest_all:
             draws = ((each, shuffled(grids[each.task.gemm].schedules, each.rng())) for each in searches)
-            measure_schedules(judge, ((each, each.untried(drawn, STARTUP_TRIALS)) for each, drawn in draws))
+            measure_schedules(
+                judge, ((each, each.untried(drawn, STARTUP_TRIALS - len(each.trials))) for each, drawn in draws)
+            )
             while going := [s for s in searches if s.left and len(s.trials) < len(grids[s.task.gemm].schedules)]:
                 questions = [_question(search, grids[search.task.gemm]) for search in going]
                 measure_schedules(

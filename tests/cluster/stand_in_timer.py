@@ -33,6 +33,9 @@ class StandInTimer:
         times = [1.0 if flaw else invented_us(build) + repeats / 1e3 for build, flaw in zip(builds, flaws, strict=True)]
         return times + [BASELINE_US] * baseline, [0.5] * len(builds)
 
+    def screen(self, gemm, builds):
+        return [invented_us(build) for build in builds]
+
     def examine(self, gemm, build, promising_speedup):
         if flaw := self.flaws.get(build.cubin):
             return Verdict("launch_error" if flaw == "faults" else "incorrect", f"it {flaw}"), True
