@@ -10,9 +10,9 @@ import psutil
 from actors.worker import SetupError, UnfitError, Worker
 from configs.schema import Config
 from hgemm.card import Card, NoGpuError
-from reward.records import Candidate, JudgeError, Verdict
+from reward.records import Candidate, JudgeError, Verdict, Vetting
 from reward.replay import Replay
-from reward.tasks import Task
+from reward.tasks import OperatorTask, Task
 
 if TYPE_CHECKING:
     from reward.compiling import Build
@@ -60,14 +60,20 @@ class MeterActor(Worker):
         except NoGpuError as error:
             raise SetupError(str(error)) from error
 
-    def judge(self, entries: "Sequence[tuple[Task, Build]]", last_card: bool) -> list[Verdict | Exception]:
+    def judge(
+        self, entries: "Sequence[tuple[Task, Build | None]]", last_card: bool
+    ) -> list[Verdict | Vetting | Exception]:
+        """An entry with no build asks for its task to be vetted."""
         from reward.measuring import SlowCardError
 
         self._meter.last_card = last_card
-        results: list[Verdict | Exception] = []
+        results: list[Verdict | Vetting | Exception] = []
         for task, build in entries:
             try:
-                results.append(self._meter.measure(task, build))
+                if build is not None:
+                    results.append(self._meter.measure(task, build))
+                else:
+                    results.append(self._meter.vet(task) if isinstance(task, OperatorTask) else Vetting())
             except SlowCardError as error:  # What it measured earlier in this call is in doubt too.
                 raise UnfitError(str(error)) from error
             except JudgeError as error:

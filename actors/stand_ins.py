@@ -12,7 +12,7 @@ from actors.worker import Worker
 from configs.schema import Config
 from hgemm.card import H100, Card
 from learner.samples import Sample, StepReport
-from reward.records import Candidate, Verdict
+from reward.records import Candidate, Verdict, Vetting
 from reward.tasks import Task
 from rollout.engine import Completion
 from rollout.episodes import Episode, Turn
@@ -98,7 +98,11 @@ class StandInMeter(StandIn):
     def start(self, *_: object) -> Card:
         return CARD
 
-    def judge(self, entries: Sequence[tuple[Task, Any]], last_card: bool) -> list[Verdict]:
+    def judge(self, entries: Sequence[tuple[Task, Any]], last_card: bool) -> list[Verdict | Vetting]:
         time.sleep(self.latency_s * len(entries))
-        hashes = [hashlib.sha256(getattr(build, "cubin", build)[:4096]).digest()[0] for _, build in entries]
-        return [Verdict("ok", "stand-in: an invented time", 10 + value / 8, 10.0, card=CARD.name) for value in hashes]
+        return [Vetting() if build is None else _invented(build) for _, build in entries]
+
+
+def _invented(build: Any) -> Verdict:
+    value = hashlib.sha256(getattr(build, "cubin", build)[:4096]).digest()[0]
+    return Verdict("ok", "stand-in: an invented time", 10 + value / 8, 10.0, card=CARD.name)

@@ -56,8 +56,10 @@ class Briefing:
         """An operator task's lender starts with the same operator, and a user's problem has none."""
         if isinstance(task, HgemmTask):
             return min(self._curriculum.training, key=lambda other: _distance(other, task))
-        kin = [other for other in self._curriculum.general.training if other.operators[:1] == task.operators[:1]]
-        return min(kin, key=lambda other: _unlikeness(other, task), default=None) if task.operators else None
+        if not task.operators:
+            return None
+        kin = (other for other in self._curriculum.general.training if other.operators[:1] == task.operators[:1])
+        return min(filter(self._archive.best, kin), key=lambda other: _unlikeness(other, task), default=None)
 
     def _references(self, task: Task, exemplars: tuple[Exemplar, ...]) -> tuple[Piece, ...]:
         """The best exemplar's code is part of the query, which brings up the functions that it calls."""

@@ -16,7 +16,7 @@ from cluster.provenance import usable_cores
 from configs.cluster import PlacementConfig
 from configs.schema import Config
 from hgemm.card import Card
-from reward.records import Verdict
+from reward.records import Verdict, Vetting
 from reward.replay import Replay
 from reward.tasks import Task
 from rollout.episodes import Episode
@@ -98,7 +98,7 @@ class Crew:
             joins=lambda batch, job: job[0] == batch[0][0] and len(batch) < MAX_JUDGE_CALL,  # A change of task is slow.
         )
         self.rollout: Pool[Play, list[Episode]] = Pool(rollout, stage)
-        self.reward: Pool[tuple[Task, Any], Verdict] = Pool(reward, stage)
+        self.reward: Pool[tuple[Task, Any], Verdict | Vetting] = Pool(reward, stage)
         self.compile: Pool[tuple[Task, Any], Any] | None = None
         self.pools: dict[str, Pool[Any, Any]] = {"rollout": self.rollout, "reward": self.reward}
         if not config.replay:

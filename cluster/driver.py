@@ -10,6 +10,7 @@ from cluster.curriculum import Curriculum
 from cluster.errors import RunError
 from cluster.evaluation import Evaluator
 from cluster.groups import to_samples
+from cluster.novelty import Novelty
 from cluster.patience import Patience, StalledError
 from cluster.player import Player
 from cluster.recorder import Recorder
@@ -29,6 +30,7 @@ class Driver:
     trainer: Trainer
     evaluator: Evaluator
     recorder: Recorder
+    novelty: Novelty
     briefing: Briefing
     stages: Stages
     console: Console
@@ -53,7 +55,8 @@ class Driver:
 
                 # 4. The record, and then the checkpoint: a crash between them repeats steps, and skips none.
                 looking = config.evaluation.every and trainer.step % config.evaluation.every == 0
-                recorder.record(trainer.step, groups, report, await self.evaluator.glance() if looking else {})
+                held_out = await self.evaluator.glance() if looking else {}
+                recorder.record(trainer.step, groups, report, self.novelty.metrics(groups) | held_out)
                 if trainer.step % config.run.checkpoint_every == 0:
                     with recorder.timing("checkpoint"):
                         await trainer.checkpoint()
@@ -74,6 +77,7 @@ class Driver:
                     raise RunError(f"the learner keeps failing, last because {error}: see the run's logs") from None
                 self.crew.learner.restarts += 1
                 self.console.fault(f"the learner restarts from its last checkpoint: {error}")
+        self.novelty.report()
         await self.stop.unless_requested(self.evaluator.evaluate(self.trainer.step))
 
     @property

@@ -7,8 +7,8 @@ from typing import Any
 from actors.pool import JobLostError
 from cluster.crew import Crew
 from reward.archive import Archive, Entry
-from reward.records import Candidate, Verdict
-from reward.tasks import Task
+from reward.records import Candidate, Verdict, Vetting
+from reward.tasks import OperatorTask, Task
 
 _Verdicts = dict[str, Verdict | None]
 
@@ -44,6 +44,12 @@ class Judging:
         for batch in batches:
             verdicts |= await asyncio.shield(batch)  # Other groups may be waiting for the same batch.
         return [verdicts[digest] for digest in digests]
+
+    async def vet(self, task: OperatorTask) -> str | None:
+        """Why no kernel can be judged on the task, if so. Raises `JobLostError` for a fault of our own."""
+        vetting = await self._crew.reward.submit((task, None))
+        assert isinstance(vetting, Vetting)
+        return vetting.flaw
 
     def file(self) -> None:
         """Writes the verdicts that have arrived, in one transaction."""

@@ -165,7 +165,8 @@ def _disk_bytes(model: Architecture, config: Config, size: int) -> dict[str, int
     """At the worst moment, when a new checkpoint and a new version stand beside those that are kept."""
     trained = model.trained(config.policy)
     versions = max(config.run.keep_weights, config.train.staleness + 2) + 1
-    kept = 2 + bool(config.pretrain.steps)  # The final policy, the one that RL began from, and the pre-trained one.
+    # The final policy, the one that HGEMM RL began from, and those that pre-training and general RL left.
+    kept = 2 + bool(config.pretrain.steps) + bool(config.general.steps)
     reference = bool(config.learner.kl_weight and not config.policy.lora_rank)
     return {
         "model": size * model.parameters,

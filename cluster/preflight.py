@@ -48,6 +48,11 @@ def anchor(config: Config) -> Config:
         config,
         run=replace(config.run, dir=absolute(config.run.dir or str(runs_root() / str(config.run.name)))),
         corpus=replace(config.corpus, dir=config.corpus.dir and absolute(config.corpus.dir)),
+        general=replace(
+            config.general,
+            problems=config.general.problems and absolute(config.general.problems),
+            test_problems=config.general.test_problems and absolute(config.general.test_problems),
+        ),
         policy=replace(config.policy, model=absolute(model) if model and Path(absolute(model)).is_dir() else model),
     )
 
@@ -92,8 +97,7 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         chat = Chat.load(create_policy(policy, run.base_policy)) if policy.model else Chat(small_tokenizer(policy))
     except (OSError, ValueError) as error:
         raise UsageError(str(error).partition("\n")[0]) from None
-    tasks = curriculum.training + curriculum.held_out
-    if problem := token_budget(chat, tasks, config.rollout, policy.context_tokens, exemplars).problem:
+    if problem := token_budget(chat, curriculum.tasks, config.rollout, policy.context_tokens, exemplars).problem:
         raise UsageError(problem)
 
 
@@ -124,7 +128,9 @@ def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[
         except ConfigError as error:
             raise UsageError(f"{run.path}: {error}") from None
         if manifest["tasks"] != digest:
-            raise UsageError(f"{run.path} began with other tasks.shapes or replay: restore them, or give a new run.dir")
+            raise UsageError(
+                f"{run.path} began with other shapes, problems or replay: restore them, or give a new run.dir"
+            )
     elif any(read_rows(run.metrics_file)):
         raise UsageError(f"{run.path} has records but no checkpoint to go on from: give a new run.dir")
     else:  # Nothing has been learnt yet, so anything may change but the card that starter kernels were timed on.

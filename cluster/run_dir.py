@@ -90,6 +90,10 @@ class RunDirectory:
         return self.reports / "evaluation.json"
 
     @property
+    def novelty_file(self) -> Path:
+        return self.reports / "novelty.json"
+
+    @property
     def reports(self) -> Path:
         return self.path / "reports"
 

@@ -17,6 +17,7 @@ from cluster.errors import RunError, UsageError
 from cluster.evaluation import Evaluator
 from cluster.judging import Judging
 from cluster.monitor import Monitor
+from cluster.novelty import Novelty
 from cluster.player import Player
 from cluster.recorder import Recorder
 from cluster.reports import write_best_kernels, write_reward_curve
@@ -58,6 +59,7 @@ async def drive(
         trainer=trainer,
         evaluator=Evaluator(config, run, curriculum, player, archive, console, briefing),
         recorder=Recorder(config, run, crew, judging, console),
+        novelty=Novelty(config, run, curriculum, archive, crew),
         briefing=briefing,
         stages=Stages(
             config, run, curriculum, briefing=briefing, player=player, trainer=trainer, console=console, stop=stop

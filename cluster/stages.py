@@ -1,21 +1,25 @@
-"""The supervised stages before RL: continued pre-training, the warm-up, and self-training.
+"""The stages before HGEMM RL: continued pre-training, the warm-up, self-training, and RL on general kernels.
 
 They train the same learner in turn, so each starts from the weights that the one before left.
 """
 
 import asyncio
+import contextlib
+import itertools
 import math
 import random
 import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from cluster.briefing import Briefing
 from cluster.checkpoints import Checkpoint, Checkpoints
 from cluster.console import Console
 from cluster.curriculum import Curriculum
 from cluster.errors import UsageError
+from cluster.general import GeneralRl
 from cluster.metrics_log import MetricsLog
+from cluster.patience import StalledError
 from cluster.player import Player
 from cluster.run_dir import RunDirectory, read_json, write_json
 from cluster.seeding import seed_archive
@@ -23,10 +27,17 @@ from cluster.stopping import Stop, StoppedError
 from cluster.trainer import Trainer
 from configs.schema import Config
 from learner.samples import Sample, StepReport
+from reward.tasks import Task
 
 Step = Callable[[int], Awaitable[dict[str, float]]]
 """Takes a stage's step of that number, counted from 0, and returns its metrics."""
-_TITLES = {"pretrain": "pre-training", "warmup": "warm-up", "self_training": "self-training"}
+_TITLES = {
+    "pretrain": "pre-training",
+    "warmup": "warm-up",
+    "self_training": "self-training",
+    "general_rl": "general RL",
+}
+_SHOWN = ("loss", "validation_loss", "correct", "reward_mean", "outcome/ok")
 
 
 class Stages:
@@ -45,6 +56,10 @@ class Stages:
         self._config, self._run, self._curriculum, self._briefing = config, run, curriculum, briefing
         self._player, self._trainer, self._console, self._stop = player, trainer, console, stop
         self._learner = player.crew.learner
+        self._general = GeneralRl(
+            config=config, run=run, briefing=briefing, player=player, trainer=trainer, console=console, stop=stop
+        )
+        self._operators = curriculum.general
         self._checkpoints = Checkpoints(run.stages)
         # Steps are counted through all the stages, so one number says where a checkpoint stands.
         self._done = self.saved_step = 0
@@ -56,22 +71,27 @@ class Stages:
         if checkpoint := self._checkpoints.latest(self._console.warn):
             await self._learner.call("load_checkpoint", checkpoint.directory)
             self._done = self.saved_step = checkpoint.step
-            self._console.say(f"Resuming from the checkpoint after {self._done} supervised steps.")
+            self._console.say(f"Resuming from the checkpoint after {self._done} steps of the early stages.")
         try:
-            await self._stage("pretrain", 0, self._pretraining)
+            await self._stage("pretrain", self._pretraining)
             if config.rollout.form != "schedule":
                 await self._stop.unless_requested(self._seed())
-            await self._stage("warmup", config.pretrain.steps, self._warm_up)
-            await self._stage("self_training", config.pretrain.steps + config.warmup.steps, self._self_training)
-        except StoppedError:
+            await self._stage("warmup", self._warm_up)
+            await self._stage("self_training", self._self_training)
+            await self._general_rl()
+        except (StoppedError, StalledError):
             await self._checkpoint()
             raise
         await self._trainer.begin_rl()
         shutil.rmtree(self._checkpoints.root, ignore_errors=True)
 
-    async def _stage(self, name: str, first: int, prepare: Callable[[], Awaitable[Step]]) -> None:
-        steps, folder = self._config.stage_steps.get(name, 0), self._run.stage(name)
-        if self._done >= first + steps:
+    def _steps_before(self, name: str) -> int:
+        lengths = self._config.stage_steps
+        return sum(lengths[stage] for stage in itertools.takewhile(name.__ne__, lengths))
+
+    async def _stage(self, name: str, prepare: Callable[[], Awaitable[Step]]) -> None:
+        first, steps, folder = self._steps_before(name), self._config.stage_steps.get(name), self._run.stage(name)
+        if not steps or self._done >= first + steps:
             return
         folder.path.mkdir(parents=True, exist_ok=True)
         take_step = await prepare()
@@ -81,9 +101,9 @@ class Stages:
             metrics = {key: value for key, value in (await take_step(step)).items() if math.isfinite(value)}
             self._done += 1
             log.append({"step": step + 1, "time": round(time.time(), 3), **metrics})
-            shown = (f"{key} {metrics[key]:.3f}" for key in ("loss", "validation_loss", "correct") if key in metrics)
+            shown = (f"{key} {metrics[key]:.3f}" for key in _SHOWN if key in metrics)
             self._console.progress(_TITLES[name], step + 1, steps, "  ".join(shown))
-            if step + 1 == steps and name == "pretrain":
+            if step + 1 == steps and name in ("pretrain", "general_rl"):
                 shutil.rmtree(folder.policy, ignore_errors=True)
                 await self._learner.call("publish", folder.policy)
             if step + 1 == steps or (step + 1) % self._config.run.checkpoint_every == 0:
@@ -127,8 +147,15 @@ class Stages:
         return take_step
 
     async def _seed(self) -> None:
-        card, count = await asyncio.shield(self._player.crew.card), self._config.train.starters
-        self._starters = await seed_archive(self._curriculum.training, card, count, self._player.judging, self._console)
+        """Products first and operators last, as the judge changes its worker between the two kinds."""
+        config, judging, card = self._config, self._player.judging, await asyncio.shield(self._player.crew.card)
+        self._starters = await seed_archive(
+            self._curriculum.training, card, config.train.starters, judging, self._console
+        )
+        if config.general.steps:
+            self._operators = await self._general.vetted(self._curriculum.general)
+            tasks, count = self._operators.training, config.general.starters
+            self._starters |= await seed_archive(tasks, card, count, judging, self._console)
 
     async def _warm_up(self) -> Step:
         config, curriculum = self._config, self._curriculum
@@ -139,14 +166,14 @@ class Stages:
         return lambda step: self._update("warmup_step", config.train.seed * config.warmup.steps + step)
 
     async def _self_training(self) -> Step:
+        """On the tasks of the RL that comes next."""
         train = self._config.train
+        tasks: Sequence[Task] = self._operators.training or self._curriculum.training
 
         async def take_step(step: int) -> dict[str, float]:
             await self._trainer.publish()
             rng = random.Random(f"{train.seed}/self-training/{step}")
-            groups = [
-                self._briefing.group(task, rng) for task in rng.choices(self._curriculum.training, k=train.groups)
-            ]
+            groups = [self._briefing.group(task, rng) for task in rng.choices(tasks, k=train.groups)]
             plays = asyncio.gather(*(self._player.play(group, step=0) for group in groups))
             played = await self._stop.unless_requested(plays)
             turns = [(episode.task, turn) for group in played for episode in group for turn in episode.turns]
@@ -158,3 +185,8 @@ class Stages:
             return metrics | (await self._update("supervised_step", samples) if samples else {})
 
         return take_step
+
+    async def _general_rl(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            stepping = self._general.stepping(self._operators, self._done - self._steps_before("general_rl"))
+            await self._stage("general_rl", lambda: stack.enter_async_context(stepping))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from cluster.briefing import Briefing
-from cluster.curriculum import Curriculum
+from cluster.curriculum import Split
 from cluster.errors import RunError
 from cluster.groups import Group
 from cluster.player import Player
@@ -23,9 +23,7 @@ class _Flight:
 class GroupStream:
     """At most `staleness + 1` steps' worth of groups is ever under way or waiting, which bounds every queue."""
 
-    def __init__(
-        self, config: Config, curriculum: Curriculum, player: Player, briefing: Briefing, position: int
-    ) -> None:
+    def __init__(self, config: Config, curriculum: Split, player: Player, briefing: Briefing, position: int) -> None:
         self._config, self._curriculum, self._player, self._briefing = config, curriculum, player, briefing
         self._launched = position
         self._flights: list[_Flight] = []

@@ -10,7 +10,7 @@ from rich.table import Table
 from cluster.comparison import CONTENDERS
 from cluster.console import Console
 from cluster.metrics_log import read_rows
-from cluster.run_dir import RunDirectory
+from cluster.run_dir import RunDirectory, read_json
 
 
 def print_summary(console: Console, run: RunDirectory, evaluation: dict[str, Any]) -> None:
@@ -21,6 +21,11 @@ def print_summary(console: Console, run: RunDirectory, evaluation: dict[str, Any
         console.say(
             f"\nMean reward went from {fmean(rewards[:tenth]):.3f} to {fmean(rewards[-tenth:]):.3f} "
             f"(first and last {tenth} of {len(rewards)} steps; {timing})."
+        )
+    if (novelty := read_json(run.novelty_file)) and novelty["correct_answers"]:
+        console.say(
+            f"{novelty['novel_answers'] / novelty['correct_answers']:.1%} of its {novelty['correct_answers']} correct "
+            f"answers were not in its training text ({novelty['distinct_novel_files']} distinct files)."
         )
     if evaluation["contenders"]:
         console.say(f"First answers on {evaluation['held_out_shapes']} held-out shapes, as geometric means:")

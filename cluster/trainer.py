@@ -43,11 +43,16 @@ class Trainer:
         await self.checkpoint()
 
     async def update(self, samples: Sequence[Sample], groups: int) -> StepReport:
-        """One GRPO step. Rollouts that start after it use the new weights."""
-        weights = Weights(self.step + 1, self._published.new_directory(self.step + 1))
-        progress = self.step / self._config.train.steps
-        report: StepReport = await self._crew.learner.call("update", samples, progress, weights.directory)
-        self.step, self.position, self._crew.weights = weights.version, self.position + groups, weights
+        """One step of HGEMM RL."""
+        report = await self.learn(samples, self.step, self._config.train.steps)
+        self.step, self.position = self.step + 1, self.position + groups
+        return report
+
+    async def learn(self, samples: Sequence[Sample], version: int, steps: int) -> StepReport:
+        """One GRPO step of a stage of `steps`. Rollouts that start after it use the new weights."""
+        weights = Weights(version + 1, self._published.new_directory(version + 1))
+        report: StepReport = await self._crew.learner.call("update", samples, version / steps, weights.directory)
+        self._crew.weights = weights
         self._published.prune()
         return report
 
@@ -62,8 +67,10 @@ class Trainer:
         assert self._crew.weights is not None
         keep_copy(self._crew.weights.directory, self._run.policy)
 
-    async def publish(self) -> Weights:
-        weights = Weights(self.step, self._published.new_directory(self.step))
+    async def publish(self, version: int | None = None) -> Weights:
+        """General-kernel RL counts versions of its own."""
+        version = self.step if version is None else version
+        weights = Weights(version, self._published.new_directory(version))
         await self._crew.learner.call("publish", weights.directory)
         self._crew.weights = weights
         self._published.prune()

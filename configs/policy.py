@@ -27,10 +27,12 @@ class PolicyConfig:
     heads: int = 4
     merges: int = 0
     """How many byte pairs the small Llama's tokenizer learns from CUDA text. Schedules need none."""
+    phrase_characters: int = 0
+    """Above 0, a token may span words up to this length, which makes a file several times quicker to sample."""
 
     def __post_init__(self) -> None:
         require_positive(self, "context_tokens", "lora_alpha", "hidden_size", "layers", "heads")
-        require_not_negative(self, "lora_rank", "merges", "seed")
+        require_not_negative(self, "lora_rank", "merges", "phrase_characters", "seed")
         if self.hidden_size % (2 * self.heads):
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of twice heads ({self.heads})")
         if self.model is not None and not self.model.strip():

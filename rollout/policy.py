@@ -8,8 +8,9 @@ from typing import Any
 
 import hgemm
 from configs.policy import PolicyConfig
-from rollout.starters import templates
+from rollout.starters import specimens, templates
 from rollout.vocabulary import build_tokenizer, size_words
+from rollout.wording import fenced
 
 # A size's embedding is a set of waves over its logarithm, in radians an octave.
 _SLOWEST_WAVE, _FASTEST_WAVE = 0.1, 2.0
@@ -36,7 +37,8 @@ def create_policy(config: PolicyConfig, directory: Path, texts: Iterable[str] | 
 def small_tokenizer(config: PolicyConfig, texts: Iterable[str] | None = None) -> Any:
     if texts is None:
         texts = [path.read_text() for path in sorted(Path(hgemm.__file__).parent.rglob("*.cuh"))] + templates()
-    return build_tokenizer(texts, config.merges)
+        texts += map(fenced, specimens() if config.phrase_characters else [])
+    return build_tokenizer(texts, config.merges, config.phrase_characters)
 
 
 def _find_model(name: str, context_tokens: int) -> str:

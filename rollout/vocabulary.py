@@ -35,9 +35,12 @@ def size_words() -> dict[str, dict[str, int]]:
     return words
 
 
-def build_tokenizer(texts: Iterable[str], merges: int) -> Any:
-    """A transformers tokenizer that can write any text, with `merges` byte pairs learnt from `texts`."""
-    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+def build_tokenizer(texts: Iterable[str], merges: int, phrase_characters: int = 0) -> Any:
+    """A transformers tokenizer that can write any text, with `merges` byte pairs learnt from `texts`.
+
+    A phrase never spans lines or holds a number, so each size in a file stays one choice of the policy's.
+    """
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
     kinds = itertools.product(get_args(Dtype), get_args(Layout), get_args(Accumulator))
@@ -49,12 +52,14 @@ def build_tokenizer(texts: Iterable[str], merges: int) -> Any:
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     tokenizer: Any = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not phrase_characters)
+    if phrase_characters:
+        phrases = pre_tokenizers.Split(Regex(r"\d+|\n?(?:[^\n\d]|(?<=[A-Za-z])\d+)+"), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([phrases, tokenizer.pre_tokenizer])
     tokenizer.decoder = decoders.ByteLevel()
     trainer: Any = trainers.BpeTrainer
-    tokenizer.train_from_iterator(
-        texts, trainer(vocab_size=len(alphabet) + merges, initial_alphabet=alphabet, show_progress=False)
-    )
+    limits = {"vocab_size": len(alphabet) + merges, "max_token_length": phrase_characters or None}
+    tokenizer.train_from_iterator(texts, trainer(**limits, initial_alphabet=alphabet, show_progress=False))
     tokenizer.add_special_tokens([END, ANSWER])
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in dict.fromkeys(words)])
     wrapper: Any = PreTrainedTokenizerFast

@@ -9,6 +9,8 @@ from typing import Any
 from cluster import kernel_options as options
 from cluster.arguments import add_json
 from cluster.errors import UsageError
+from cluster.kernel_files import candidate_in
+from cluster.operator_options import TASK_HELP, add_torch_compile, judge_config, read_task
 from configs.reward import JudgeConfig, ScoreConfig
 from hgemm.card import CARDS, Card, detect_card, gpu_count
 from hgemm.files import read_text
@@ -17,16 +19,16 @@ from reward.judge import LiveJudge, usable_cores
 from reward.nsight import NsightUnavailableError, profile, sanitize
 from reward.records import Candidate, Verdict
 from reward.scoring import score
-from reward.tasks import HgemmTask, Task, product_of
-from rollout.answers import read_candidate
-
-_KERNEL_SUFFIXES = (".cu", ".cuh")
+from reward.tasks import HgemmTask, OperatorTask, Task, product_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a .cu file, or a model's answer")
-    parser.add_argument("--shape", required=True, metavar="MxNxK")
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--shape", metavar="MxNxK")
+    subject.add_argument("--task", help=TASK_HELP)
     options.add_product(parser)
+    add_torch_compile(parser)
     parser.add_argument("--compile-only", action="store_true", help="stop after compiling; needs no GPU")
     parser.add_argument("--card", choices=CARDS, help="with --compile-only (default: this GPU, or else h100)")
     parser.add_argument("--sanitize", action="store_true", help="also run compute-sanitizer's memcheck and racecheck")
@@ -35,18 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gemms = options.products(args, [args.shape])
-    if len(gemms) != 1:
-        raise UsageError(f"--shape {args.shape} names {len(gemms)} shapes: give one MxNxK")
     if args.card and not args.compile_only:
         raise UsageError("--card goes with --compile-only: a kernel is run on the GPU that is here")
     if args.compile_only and (args.sanitize or args.profile):
         raise UsageError("--sanitize and --profile run the kernel: leave out --compile-only")
-    task = HgemmTask(gemms[0])
+    task = _task(args)
     with options.as_usage_errors():
         texts = [read_text(path) for path in args.files]
     card = CARDS[args.card or "h100"] if args.card or (args.compile_only and not gpu_count()) else detect_card()
-    candidates = [_candidate(path, text, task, card) for path, text in zip(args.files, texts, strict=True)]
+    candidates = [candidate_in(path, text, task, card) for path, text in zip(args.files, texts, strict=True)]
     with options.as_run_errors():
         reports = _compile(task, candidates, card) if args.compile_only else _judge(task, candidates, args)
     reports = [{"file": str(path), **report} for path, report in zip(args.files, reports, strict=True)]
@@ -55,13 +54,15 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(report["status"] in ("ok", "compiled") for report in reports) else 1
 
 
-def _candidate(path: Path, text: str, task: Task, card: Card) -> Candidate | Verdict:
-    if path.suffix.lower() in _KERNEL_SUFFIXES and "```" not in text and "__global__" in text:
-        return Candidate(text)
-    try:
-        return read_candidate(text, None, task, card)
-    except ValueError as error:
-        return Verdict("refused", str(error))
+def _task(args: argparse.Namespace) -> Task:
+    if args.task is not None:
+        if args.sanitize or args.profile or (args.dtype, args.layout, args.accumulator) != ("fp16", "tn", "fp32"):
+            raise UsageError("--sanitize, --profile, --dtype, --layout and --accumulator go with --shape, not --task")
+        return read_task(args.task)
+    gemms = options.products(args, [args.shape])
+    if len(gemms) != 1:
+        raise UsageError(f"--shape {args.shape} names {len(gemms)} shapes: give one MxNxK")
+    return HgemmTask(gemms[0])
 
 
 def _compile(task: Task, candidates: list[Candidate | Verdict], card: Card) -> list[dict[str, Any]]:
@@ -73,7 +74,9 @@ def _compile(task: Task, candidates: list[Candidate | Verdict], card: Card) -> l
 
 def _judge(task: Task, candidates: list[Candidate | Verdict], args: argparse.Namespace) -> list[dict[str, Any]]:
     reports = []
-    with LiveJudge() as judge:
+    with LiveJudge(judge_config(args)) as judge:
+        if isinstance(task, OperatorTask) and (flaw := judge.meter.vet(task).flaw):
+            raise UsageError(f"no kernel can be judged on {task.name} ({flaw})")
         verdicts = iter(judge.judge([(task, each) for each in candidates if isinstance(each, Candidate)]))
         for each in candidates:
             candidate, verdict = (each, next(verdicts)) if isinstance(each, Candidate) else (None, each)

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     config = anchor(read_config(*config_of(args)))
     curriculum = read_curriculum(config)
     card_gib = args.gpu_gib or config.cluster.gpu_gib
-    plan = make_plan(config, curriculum.training + curriculum.held_out, round(card_gib * GIB))
+    plan = make_plan(config, curriculum.tasks, round(card_gib * GIB))
     report = _report(config, plan, card_gib)
     for what, key, have in (("host memory", "host_gib", args.host_gib), ("disk", "disk_gib", args.disk_gib)):
         if have is not None and report[key]["total"] > have:

@@ -16,17 +16,8 @@ from reward.checks import find_fault
 from reward.compiling import Build
 from reward.gpu.fixtures import UNCHECKED, Fixture, Fixtures
 from reward.gpu.harness import Harness, Inputs, Outcome
+from reward.protocol import AGREEMENT, KEEPS_STATE, SHORT_US, WrongResultError, is_surprising
 from reward.records import JudgeError, Verdict
-
-# A speedup past either of the first two is measured again, and believed if the two agree within the third.
-SURPRISING_SPEEDUP = 3.0
-SURPRISING_GAIN = 2.0
-AGREEMENT = 1.1
-SHORT_US = 20.0
-
-
-class WrongResultError(Exception):
-    """A call failed a check. The message says how."""
 
 
 @dataclass
@@ -89,7 +80,7 @@ class Examiner:
         try:
             verdict = self._judge(Trial(self._harness, self.fixtures, fixture, candidate), gemm, promising_speedup)
             if read_spans(variables) != before:
-                raise WrongResultError("it keeps state between calls in a __device__ variable: use the workspace")
+                raise WrongResultError(KEEPS_STATE)
         except WrongResultError as error:
             verdict = Verdict("incorrect", str(error))
         module.unload()
@@ -118,7 +109,7 @@ class Examiner:
         repeats = self._config.short_confirm_calls if short else self._config.confirm_calls
         device_us, baseline_us = trial.race(rivals, repeats)
         best = self._best_speedups.get(gemm, 0.0)
-        if baseline_us / device_us > min(SURPRISING_SPEEDUP, SURPRISING_GAIN * best or math.inf):
+        if is_surprising(baseline_us / device_us, best):
             again_us, again_baseline_us = trial.race(rivals, repeats)
             if baseline_us / device_us > AGREEMENT * again_baseline_us / again_us:
                 device_us, baseline_us = again_us, again_baseline_us

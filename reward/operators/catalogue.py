@@ -15,7 +15,7 @@ from hgemm.gemm import MAX_SIZE
 from reward.tasks import OperatorTask, TensorSpec
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-FOLLOWERS = (0, 1, 1, 1, 2, 2, 3, 4)
+FOLLOWERS = (0, 1, 1, 1, 2, 2, 2, 3, 4)
 """For each operator at each of its sizes, there is a chain with each of these numbers of operators after it."""
 
 _NAME = re.compile(r"([\w+]+)/(\d{1,10}(?:x\d{1,10})*)(?:/(\w+))?", re.ASCII)

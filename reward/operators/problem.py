@@ -51,6 +51,13 @@ class Instance:
     def eager(self) -> Tensor:
         return _forward(self.model, [value.clone() if isinstance(value, Tensor) else value for value in self.arguments])
 
+    def returns_a_view(self) -> bool:
+        """Whether the result is an input's own memory, left as it was."""
+        copies = [value.clone() if isinstance(value, Tensor) else value for value in self.arguments]
+        storage = _forward(self.model, copies).untyped_storage().data_ptr()
+        pairs = ((given, kept) for given, kept in zip(copies, self.arguments, strict=True) if isinstance(kept, Tensor))
+        return any(given.untyped_storage().data_ptr() == storage and given.equal(kept) for given, kept in pairs)
+
     def exact(self, model: nn.Module | None = None) -> Tensor:
         """The result in fp64, by this module or by another that takes the same arguments."""
         arguments = [_widened(value) for value in self.arguments]

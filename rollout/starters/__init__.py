@@ -5,12 +5,12 @@ import re
 from functools import cache
 from string import Template
 
-from hgemm.card import Card
+from hgemm.card import H100, Card
 from hgemm.families.base import rows_aligned
 from hgemm.gemm import ELEMENT_BYTES, Gemm
 from reward.records import Candidate
 from reward.tasks import HgemmTask, Task
-from rollout.starters.operators import operator_starters
+from rollout.starters.operators import operator_starters, operator_templates
 from rollout.starters.templating import combinations, template, template_for
 
 _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
@@ -43,6 +43,12 @@ def outline(starter: Candidate) -> tuple[str, str]:
     sizes = re.search(r"constexpr int (.*);", starter.source)
     assert sizes is not None
     return starter.source.split("\n")[1].removeprefix("// "), sizes[1]
+
+
+def specimens() -> list[str]:
+    """The starters as a policy writes them, for a tokenizer to learn phrases from."""
+    products = [file.source for files in all_starters(Gemm(64, 64, 64), H100).values() for file in files]
+    return products + 8 * operator_templates()
 
 
 def templates() -> list[str]:

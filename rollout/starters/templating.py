@@ -23,5 +23,10 @@ def template_for(name: str, variant: str) -> str:
     return "\n".join(only[1] if only else line for line, only in marked if not only or variant in only[2].split())
 
 
+def unmarked(name: str) -> str:
+    """The lines of every variant."""
+    return "\n".join(only[1] if (only := _ONLY.fullmatch(line)) else line for line in template(name).split("\n"))
+
+
 def combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:
     return (dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values()))

@@ -60,7 +60,9 @@ def test_stages_follow_each_other_resume_and_are_child_runs(tmp_path, replay_fil
         train(run, *settings, "pretrain.batch=5")
 
     train(run, *settings, "evaluation.every=1")
-    assert "Resuming from the checkpoint after 4 supervised steps." in (run / "logs" / "driver.log").read_text()
+    assert (
+        "Resuming from the checkpoint after 4 steps of the early stages." in (run / "logs" / "driver.log").read_text()
+    )
     stages = [run / "stages" / name for name in ("pretrain", "warmup", "self_training")]
     assert [steps_of(folder) for folder in (*stages, run)] == [list(range(9)), [1, 2, 3], [1, 2], [1, 2]]
     losses = [row["validation_loss"] for row in rows_of(stages[0]) if "validation_loss" in row]

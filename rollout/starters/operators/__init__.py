@@ -5,7 +5,7 @@ from string import Template
 
 from reward.records import Candidate
 from reward.tasks import OperatorTask
-from rollout.starters.templating import combinations, template_for
+from rollout.starters.templating import combinations, template_for, unmarked
 
 _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "elementwise": {"threads": (64, 256), "items": (1, 2, 4)},
@@ -15,6 +15,10 @@ _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {"warps": (1, 2, 4, 8)},
 }
 _FOLLOWERS = re.compile(r"( *)\$followers\n")
+
+
+def operator_templates() -> list[str]:
+    return [unmarked(f"operators/{name}") for name in (*_SIZES, "followers")]
 
 
 def operator_starters(task: OperatorTask) -> tuple[Candidate, ...]:

@@ -1,0 +1,124 @@
+"""Checks one candidate for an operator, and times it against PyTorch."""
+
+import itertools
+import statistics
+from collections import OrderedDict
+from collections.abc import Callable
+
+from configs.reward import JudgeConfig
+from hgemm.launcher import Addresses
+from reward.operators.baselines import LAUNCHING_US, Baselines, measure_baselines, race
+from reward.operators.buffers import Buffers
+from reward.operators.fixtures import Fixture, InputSet, make_fixture
+from reward.operators.problem import FlawedTaskError, blaming_the_task
+from reward.operators.rig import Rig
+from reward.operators.vetting import find_flaw
+from reward.protocol import AGREEMENT, SHORT_US, WrongResultError, is_surprising
+from reward.records import JudgeError, Verdict
+from reward.tasks import OperatorTask
+
+_MEMORY_SHARE = 0.25
+
+
+class _Trial:
+    """One candidate's calls. Every one of them, timed or not, is checked."""
+
+    def __init__(self, rig: Rig, buffers: Buffers, fixture: Fixture, candidate: Callable[[], object]) -> None:
+        self._rig, self._buffers, self._candidate = rig, buffers, candidate
+        self._plain = itertools.cycle(fixture.plain)
+        self.deviations: list[float] = []
+
+    def call(self, variant: InputSet | None = None) -> float:
+        inputs = variant or next(self._plain)
+        self._buffers.stage(inputs.image)
+        device_us = self._rig.time_us(self._candidate, LAUNCHING_US)
+        inaccuracy, deviation = inputs.expectation.check(self._buffers.output, inputs.description)
+        if fault := self._buffers.trespass(inputs.image) or inaccuracy:
+            raise WrongResultError(fault)
+        if variant is None:
+            self.deviations.append(deviation)
+        return device_us
+
+
+class OperatorExaminer:
+    def __init__(self, rig: Rig, config: JudgeConfig) -> None:
+        self._rig, self._config = rig, config
+        self._fixtures: OrderedDict[OperatorTask, Fixture] = OrderedDict()
+        self._baselines: dict[OperatorTask, Baselines] = {}
+        self._best_speedups: dict[OperatorTask, float] = {}
+
+    def vet(self, task: OperatorTask) -> str | None:
+        try:
+            with blaming_the_task("checking it"):
+                return find_flaw(task, self._fixture(task), self._rig.device)
+        except FlawedTaskError as error:
+            return str(error)
+
+    def prepare(self, task: OperatorTask) -> float:
+        """Does all that comes before a candidate, so that none of it is blamed on one. Returns eager's time."""
+        fixture = self._fixture(task)
+        if task not in self._baselines:
+            self._check_ourselves(task, fixture)
+            compiled = self._config.torch_compile
+            self._baselines[task] = measure_baselines(task, fixture.instance, self._rig, compiled=compiled)
+        return self._baselines[task].eager_us
+
+    def forget(self) -> None:
+        self._baselines.clear()
+
+    def examine(
+        self,
+        task: OperatorTask,
+        bind: Callable[[Addresses], Callable[[], object]],
+        workspace_bytes: int,
+        promising_speedup: float,
+    ) -> Verdict:
+        """`bind` is given the addresses of the task's tensors and the workspace, and returns the candidate's call."""
+        eager_us = self.prepare(task)
+        fixture, baselines = self._fixtures[task], self._baselines[task]
+        buffers = Buffers(self._rig, task, workspace_bytes)
+        trial = _Trial(self._rig, buffers, fixture, bind(buffers.addresses))
+        try:
+            for variant in (None, *fixture.variants):
+                trial.call(variant)
+            (device_us,) = race([trial.call], self._config.screen_calls)
+            if eager_us / device_us >= promising_speedup:
+                device_us, eager_us = self._confirm(task, trial, baselines)
+        except WrongResultError as error:
+            return Verdict("incorrect", str(error), baseline="eager")
+        compiled_us = baselines.compiled_share and baselines.compiled_share * eager_us
+        compiled = f"no time for torch.compile, as {baselines.absence}"
+        if compiled_us:
+            compiled = f"{compiled_us / device_us:.2f} times torch.compile"
+        message = f"{device_us:.2f} us, {eager_us / device_us:.2f} times eager PyTorch, {compiled}"
+        deviation = statistics.fmean(trial.deviations)
+        return Verdict("ok", message, device_us, eager_us, deviation, baseline="eager", compiled_us=compiled_us)
+
+    def _confirm(self, task: OperatorTask, trial: _Trial, baselines: Baselines) -> tuple[float, float]:
+        repeats = self._config.short_confirm_calls if baselines.eager_us < SHORT_US else self._config.confirm_calls
+        device_us, eager_us = race([trial.call, baselines.eager], repeats)
+        best = self._best_speedups.get(task, 0.0)
+        if is_surprising(eager_us / device_us, best):
+            again_us, again_eager_us = race([trial.call, baselines.eager], repeats)
+            if eager_us / device_us > AGREEMENT * again_eager_us / again_us:
+                device_us, eager_us = again_us, again_eager_us
+        self._best_speedups[task] = max(best, eager_us / device_us)
+        return device_us, eager_us
+
+    def _check_ourselves(self, task: OperatorTask, fixture: Fixture) -> None:
+        buffers, inputs = Buffers(self._rig, task), fixture.plain[0]
+        try:
+            _Trial(self._rig, buffers, fixture, lambda: buffers.output.copy_(inputs.expectation.reference)).call(inputs)
+        except WrongResultError as error:
+            raise JudgeError(f"the reference itself fails on {task.name}, so the memory is suspect: {error}") from None
+
+    def _fixture(self, task: OperatorTask) -> Fixture:
+        """Drops the least recently used when they pass a share of the device's memory."""
+        if task not in self._fixtures:
+            needed = 5 * sum(tensor.bytes for tensor in task.inputs) + 16 * task.output.elements
+            room = _MEMORY_SHARE * self._rig.free_bytes - needed
+            while self._fixtures and sum(fixture.bytes for fixture in self._fixtures.values()) > room:
+                self._baselines.pop(self._fixtures.popitem(last=False)[0], None)
+            self._fixtures[task] = make_fixture(task, self._rig.device)
+        self._fixtures.move_to_end(task)
+        return self._fixtures[task]

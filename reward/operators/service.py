@@ -1,0 +1,69 @@
+"""The GPU worker for operators, as it runs inside a child process. It alone among the workers imports PyTorch."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from configs.reward import JudgeConfig
+from hgemm.files import cache_directory
+from hgemm.launcher import BoundCall, Module
+from reward.compiling import Build
+from reward.gpu.canary import Canary
+from reward.gpu.examiner import merged_spans, occupancy, read_spans
+from reward.gpu.harness import Harness
+from reward.gpu.service import surviving_faults
+from reward.operators.baselines import match_precision
+from reward.operators.examiner import OperatorExaminer
+from reward.operators.gpu_rig import GpuRig
+from reward.protocol import KEEPS_STATE
+from reward.records import Verdict
+from reward.tasks import OperatorTask
+
+
+class OperatorService:
+    """Has the methods of `GpuService`, with a task in the place of a product."""
+
+    def __init__(self, config: JudgeConfig, device: int) -> None:
+        # This process's home does not outlive it, and a pool of compiling processes would.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_directory() / "inductor")
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        torch.cuda.set_device(device)
+        match_precision()
+        harness = Harness(device)
+        self._canary = Canary(harness)
+        self._examiner = OperatorExaminer(GpuRig(harness, device), config)
+
+    def complaint(self) -> str | None:
+        return self._canary.complaint()
+
+    def forget(self) -> None:
+        self._examiner.forget()
+
+    def vet(self, task: OperatorTask) -> str | None:
+        flaw = self._examiner.vet(task)
+        torch.cuda.synchronize()  # Raises, and so ends this worker, if the task has left the context unusable.
+        if flaw:
+            torch.cuda.empty_cache()
+        return flaw
+
+    def prepare(self, task: OperatorTask) -> float:
+        return self._examiner.prepare(task)
+
+    def examine(self, task: OperatorTask, build: Build, promising_speedup: float) -> tuple[Verdict, bool]:
+        return surviving_faults(lambda: self._examine(task, build, promising_speedup))
+
+    def _examine(self, task: OperatorTask, build: Build, promising_speedup: float) -> Verdict:
+        module, plan = Module(build.cubin), build.plan
+        functions = [module.function(launch) for launch in plan.launches]
+        resources = replace(build.resources, occupancy=occupancy(functions[0], plan.launches[0]))
+        variables = merged_spans([module.variable(name) for name in build.variables])
+        before = read_spans(variables)
+        bind = partial(BoundCall, plan, functions)
+        verdict = self._examiner.examine(task, bind, plan.workspace_bytes, promising_speedup)
+        if verdict.ok and read_spans(variables) != before:
+            verdict = Verdict("incorrect", KEEPS_STATE, baseline="eager")
+        module.unload()
+        message = f"{verdict.message}; {resources}" if verdict.ok else verdict.message
+        return replace(verdict, message=message, resources=resources)
