@@ -211,9 +211,7 @@ class Tracker:
         write_json(self._run.tracking_file, self._state, durable=False)
 
 
-def log_result(
-    uri: str, title: str, settings: Mapping[str, object], rows: Sequence[Row], files: Sequence[Path]
-) -> str:
+def log_result(uri: str, title: str, settings: Mapping[str, object], rows: Sequence[Row], files: Sequence[Path]) -> str:
     """Sends a finished result as a run of its own, and returns its id. Each row holds a `step` and metrics."""
     silence_telemetry()
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")

@@ -1,7 +1,6 @@
 """`random`: legal schedules, drawn blindly."""
 
 import random
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +10,9 @@ from rollout.strategies.search import Search, Space, measure_schedules
 
 
 def shuffled(schedules: Sequence[Schedule], rng: random.Random) -> Iterator[Schedule]:
-    """Each once: first a family and then one of its schedules, each uniformly, so that no family crowds out another."""
-    by_family = defaultdict(list)
-    for schedule in schedules:
-        by_family[schedule.family].append(schedule)
-    pools = list(by_family.values())
-    while pools := [pool for pool in pools if pool]:
-        pool = rng.choice(pools)
+    """Each once, in a uniformly random order that does not depend on how many are taken."""
+    pool = list(schedules)
+    while pool:
         yield pool.pop(rng.randrange(len(pool)))
 
 
