@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from configs.rollout import RolloutConfig
 from hgemm.card import H100
@@ -58,7 +58,14 @@ def token_budget(
     chat: Chat | None, tasks: Sequence[Task], config: RolloutConfig, context_tokens: int, exemplars: int
 ) -> TokenBudget:
     """Counted by `chat`, or without it estimated from characters. The card is an H100, which has every design."""
+    kinds = ([task for task in tasks if type(task) is kind] for kind in dict.fromkeys(map(type, tasks)))
+    budgets = [_budget(chat, alike, config, context_tokens, exemplars) for alike in kinds]
+    return replace(max(budgets, key=lambda each: each.prompt), needed_answer=max(b.needed_answer for b in budgets))
 
+
+def _budget(
+    chat: Chat | None, tasks: Sequence[Task], config: RolloutConfig, context_tokens: int, exemplars: int
+) -> TokenBudget:
     def estimate(text: str) -> int:
         return math.ceil(len(text) / CHARACTERS_PER_TOKEN)
 

@@ -2,7 +2,7 @@
 # Make the corpus first: docs/recipe.md has the command.
 tasks:
   shapes: [grid]
-  max_volume: 8589934592 # 2^33. The slowest starter needs under a millisecond for it.
+  max_volume: 8589934592 # 2^33
   held_out: 8
   limit: 24 # Each shape costs a tuning of cuBLASLt.
 policy:
@@ -44,7 +44,7 @@ rollout:
 reward:
   source: live
   judge: # A policy learns from many rough times sooner than from a few exact ones.
-    run_timeout_s: 0.5
+    run_timeout_s: 1
     confirm_calls: 5
     short_confirm_calls: 5
     promising_speedup: 0.8

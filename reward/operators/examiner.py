@@ -107,6 +107,8 @@ class OperatorExaminer:
 
     def _check_ourselves(self, task: OperatorTask, fixture: Fixture) -> None:
         buffers, inputs = Buffers(self._rig, task), fixture.plain[0]
+        buffers.stage(inputs.image)
+        inputs.expectation.check(buffers.output, "")  # Loads the kernels that describe a fault, outside any deadline.
         try:
             _Trial(self._rig, buffers, fixture, lambda: buffers.output.copy_(inputs.expectation.reference)).call(inputs)
         except WrongResultError as error:
