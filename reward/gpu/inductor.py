@@ -1,5 +1,6 @@
 """Compiles and times `torch.compile`'s product, with max-autotune and Triton alone, inside a child process."""
 
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ class Inductor:
     def __init__(self, lock_file: str) -> None:
         self._harness = Harness()
         self._lock = FileLock(lock_file)
-        self._call: Callable[[], Any] = lambda: None
+        self._calls: dict[Gemm, Callable[[], Any]] = {}
         benchmark = benchmarker.benchmark_gpu
 
         def alone(*arguments: Any, **options: Any) -> Any:
@@ -38,8 +39,20 @@ class Inductor:
 
         benchmarker.benchmark_gpu = alone  # type: ignore[method-assign]
 
-    def compile(self, gemm: Gemm) -> None:
-        torch.compiler.reset()
+    def compile(self, gemm: Gemm) -> str | None:
+        """Why it failed, if it did. Compile everything before timing anything, as CUPTI would slow the autotuning."""
+        try:
+            self._calls[gemm] = self._compile(gemm)
+        except Exception:
+            return traceback.format_exc(limit=-2).strip()
+        return None
+
+    def time(self, gemm: Gemm, repeats: int) -> float:
+        """On the device clock. Nothing else may be running."""
+        self._calls[gemm]()
+        return self._harness.race({gemm: self._calls[gemm]}, repeats)[gemm]
+
+    def _compile(self, gemm: Gemm) -> Callable[[], Any]:
         (dtype,) = (kind for kind, name in DTYPES.items() if name == gemm.dtype)
         with self._lock:
             a, b = (torch.randn(gemm.dims[name], dtype=dtype, device="cuda") for name in "AB")
@@ -48,14 +61,10 @@ class Inductor:
             torch.cuda.synchronize()
         known = set(torch._inductor.list_options())
         options: dict[str, Any] = {name: value for name, value in _OPTIONS.items() if name in known}
-        self._call = partial(torch.compile(_product, dynamic=False, fullgraph=True, options=options), a, b)
-        ours = self._call()
+        compiled = partial(torch.compile(_product, dynamic=False, fullgraph=True, options=options), a, b)
+        ours = compiled()
         norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
         with self._lock:
             if not norm(ours - expected) <= _MOST_ERROR[gemm.dtype] * norm(expected):
                 raise JudgeError(f"torch.compile and torch.matmul disagree on {gemm.shape}")
-
-    def time(self, repeats: int) -> float:
-        """Of the product last compiled, on the device clock. Nothing else may be running."""
-        self._call()
-        return self._harness.race({"compiled": self._call}, repeats)["compiled"]
+        return compiled

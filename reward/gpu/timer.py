@@ -1,5 +1,6 @@
 """Times trusted builds with no checks, each with the same number of calls."""
 
+import statistics
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from reward.gpu.fixtures import Baseline
 from reward.gpu.harness import Harness
 
 _KEPT_MODULES = 16384  # All of the families' kernels.
+_CALLS_AT_ONCE = 200  # Their records fit in one of CUPTI's buffers.
 _MARGIN_ELEMENTS = 1 << 16
 
 
@@ -43,8 +45,13 @@ class Timer:
             occupancies.append(occupancy(functions[0], build.plan.launches[0]))
         if baseline:
             calls.append(baseline.call(a, b).writing_to(c))
-        times_us = self._harness.race(dict(enumerate(calls)), repeats)
-        return [times_us[index] for index in range(len(calls))], occupancies
+        order = self._harness.shuffled(range(len(calls)), repeats)
+        times_us: list[list[float]] = [[] for _ in calls]
+        for first in range(0, len(order), _CALLS_AT_ONCE):
+            part = order[first : first + _CALLS_AT_ONCE]
+            for index, us in zip(part, self._harness.time([calls[index] for index in part]), strict=True):
+                times_us[index].append(us)
+        return [statistics.median(times) for times in times_us], occupancies
 
     def _fit(self, gemm: Gemm, workspace_bytes: int) -> list[int]:
         """The addresses of A, B, C and the workspace. A and B are full of normal values."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from configs.rollout import Form, RolloutConfig
 from hgemm.card import Card
+from hgemm.schedules import Schedule
 from hgemm.table import Table
 from reward.records import Candidate, Judge, Verdict
 from rollout.answers import read_candidate
@@ -16,6 +17,7 @@ from rollout.strategies.search import Search, Space, name_of
 from rollout.wording import MAX_QUOTED_CHARACTERS, Context, full_prompt
 
 EXEMPLARS = 3
+_NEARBY = 16
 _OWN_BEST = 2
 _KEPT_EXCHANGES = {"schedule": 16, "edit": 3, "source": 1}
 
@@ -32,13 +34,14 @@ class Refine:
         self.moderator.hold("refine", conversations, judge)
 
     def _exemplars(self, search: Search) -> list[Exemplar]:
-        """From the closest tuned shapes."""
-        gemm, found = search.task.gemm, []
-        for other, schedule in self.table.nearby(gemm, EXEMPLARS):
+        """Distinct schedules, from the closest tuned shapes."""
+        gemm = search.task.gemm
+        found: dict[Schedule, Exemplar] = {}
+        for other, schedule in self.table.nearby(gemm, _NEARBY):
             entry = self.table.entries[other]
             verdict = Verdict("ok", "", entry.device_us, entry.baseline_us)
-            found.append(Exemplar(Candidate(schedule.render(gemm), str(schedule)), verdict, other.shape))
-        return found
+            found.setdefault(schedule, Exemplar(Candidate(schedule.render(gemm), str(schedule)), verdict, other.shape))
+        return list(found.values())[:EXEMPLARS]
 
 
 class _Refining(Conversation):

@@ -31,7 +31,8 @@ class Transcript:
         self._write(f"## Model{' (cut off)' * reply.cut_off}", *text, *calls)
 
     def responses(self, texts: Sequence[str]) -> None:
-        self._write("## Judge", *map(_quoted, texts))
+        replayed = any(trial.verdict.replay for trial in self._search.trials.values())
+        self._write(f"## Judge{' (replay)' * replayed}", *map(_quoted, texts))
 
     def close(self, tokens: int) -> None:
         search = self._search

@@ -44,12 +44,14 @@ class StandInTimer:
 
 class StandInInductor:
     def __init__(self, lock_file):
-        self.gemm = None
+        self.compiled = set()
 
     def compile(self, gemm):
         if gemm.k == 13:
-            raise RuntimeError("no valid choices")
-        self.gemm = gemm
+            return "no valid choices"
+        self.compiled.add(gemm)
+        return None
 
-    def time(self, repeats):
-        return float(self.gemm.m)
+    def time(self, gemm, repeats):
+        self.compiled.remove(gemm)
+        return float(gemm.m)

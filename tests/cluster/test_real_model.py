@@ -34,7 +34,7 @@ def endpoint(model, tmp_path):
         port = probe.getsockname()[1]
     command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host", "127.0.0.1"]
     command += ["--port", str(port), "--device", "cpu", "--dtype", "float32"]
-    quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "OMP_NUM_THREADS": "1"}
     with (tmp_path / "server.log").open("w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | quiet)
     try:
@@ -54,7 +54,7 @@ def endpoint(model, tmp_path):
 def compare(capsys, out, *arguments):
     shape = Replay.load().tasks[0].gemm.shape
     terms = ["--replay", "--shapes", shape, "--strategy", "refine", "agent", "--budgets", "2", "--seeds", "1"]
-    limits = ["--reply-tokens", "96", "--max-tokens", "6000", "--no-mlflow", "--out", str(out), "--json"]
+    limits = ["--reply-tokens", "64", "--max-tokens", "2500", "--no-mlflow", "--out", str(out), "--json"]
     assert main(["compare", *terms, *limits, *arguments]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert summary["complete"] and [each["strategy"] for each in summary["results"]] == ["refine", "agent"]
