@@ -128,12 +128,18 @@ class BoundCall:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.shared_bytes
         config.hStream = cuda.CUstream(self._stream)
+        attributes = []
+        if launch.cooperative:
+            attributes.append(attribute := cuda.CUlaunchAttribute())
+            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.value.cooperative = 1
         if launch.cluster != (1, 1, 1):
-            attribute = cuda.CUlaunchAttribute()
+            attributes.append(attribute := cuda.CUlaunchAttribute())
             attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             sizes = attribute.value.clusterDim
             sizes.x, sizes.y, sizes.z = launch.cluster
-            config.attrs, config.numAttrs = [attribute], 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
     def _pack(self, arguments: tuple[Argument, ...]) -> Any:

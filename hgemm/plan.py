@@ -71,6 +71,8 @@ class Launch:
     cluster: Dim3
     shared_bytes: int
     arguments: tuple[Argument, ...]
+    cooperative: bool = False
+    """All its blocks start together, so they may wait for one another."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _read_workspace(text: str, names: Mapping[str, int]) -> tuple[int, int]:
 
 def _read_launch(text: str, names: Mapping[str, int], signature: Signature) -> Launch:
     match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)\s+(.*)", text)
-    settings = _settings(match[2], ("grid", "block", "cluster", "smem", "args")) if match else {}
+    settings = _settings(match[2], ("grid", "block", "cluster", "cooperative", "smem", "args")) if match else {}
     if not match or "grid" not in settings or "block" not in settings:
         raise ValueError(f"it needs a kernel's name, a grid and a block, as in `{signature.example}`")
 
@@ -159,6 +161,7 @@ def _read_launch(text: str, names: Mapping[str, int], signature: Signature) -> L
         cluster=dim3("cluster"),
         shared_bytes=expressions.evaluate(settings["smem"], names) if "smem" in settings else 0,
         arguments=tuple(_read_argument(node, names, signature) for node in items("args", default_arguments)),
+        cooperative="cooperative" in settings and bool(expressions.evaluate(settings["cooperative"], names)),
     )
 
 

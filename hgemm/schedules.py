@@ -49,13 +49,16 @@ def _buildable(name: str, card: Card) -> tuple[Schedule, ...]:
 
 def legal_schedules(gemm: Gemm, card: Card) -> list[Schedule]:
     """Every schedule that can compute `gemm` on `card`, in a fixed order."""
-    return [schedule for name in FAMILIES for schedule in _buildable(name, card) if schedule.why_unfit(gemm) is None]
+    return [
+        schedule for name in FAMILIES for schedule in _buildable(name, card) if schedule.why_unfit(gemm, card) is None
+    ]
 
 
 def neighbours(schedule: Schedule, gemm: Gemm, card: Card) -> list[Schedule]:
     """The legal schedules one move away, each with fewer stages if it needs the room.
 
-    A move is one step in one parameter, or a trade of tile size against split that keeps the number of blocks.
+    A move is one step in one parameter, a trade of tile size against split that keeps the number of blocks, or one of
+    the family's own leaps.
     """
     now = schedule.parameters
     moves = [
@@ -67,7 +70,7 @@ def neighbours(schedule: Schedule, gemm: Gemm, card: Card) -> list[Schedule]:
         moves += [{side: int(now[side] * factor), "split": int(now["split"] * factor)} for factor in (0.5, 2)]
     fewer = [{"stages": count} for count in reversed(schedule.CHOICES.get("stages", ())) if count < now["stages"]]
     found = []
-    for move in moves:
+    for move in [*moves, *schedule.leaps()]:
         if all(value in schedule.CHOICES[name] for name, value in move.items()):
             tries = (type(schedule)(**now | move | change) for change in ({}, *fewer))
             found.append(next((each for each in tries if each.why_illegal(gemm, card) is None), schedule))
@@ -79,8 +82,8 @@ def draw_schedule(gemm: Gemm, card: Card, rng: random.Random) -> Schedule:
     for name in rng.sample(list(FAMILIES), len(FAMILIES)):
         pool = _buildable(name, card)
         for schedule in rng.choices(pool, k=_DRAWS_BEFORE_LISTING) if pool else ():
-            if schedule.why_unfit(gemm) is None:
+            if schedule.why_unfit(gemm, card) is None:
                 return schedule
-        if legal := [schedule for schedule in pool if schedule.why_unfit(gemm) is None]:
+        if legal := [schedule for schedule in pool if schedule.why_unfit(gemm, card) is None]:
             return rng.choice(legal)
     raise ValueError(f"no schedule can compute {gemm.shape} on {card.name}: it needs compute capability 8.0 or later")

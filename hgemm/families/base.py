@@ -66,14 +66,22 @@ class Schedule(ABC):
 
     def why_illegal(self, gemm: Gemm, card: Card) -> str | None:
         """Why this schedule cannot compute `gemm` on `card`, or None if it can."""
-        return self.why_unbuildable(card) or self.why_unfit(gemm)
+        return self.why_unbuildable(card) or self.why_unfit(gemm, card)
+
+    def mirrored(self) -> "Schedule":
+        """The schedule that does for NxMxK what this one does for MxNxK, as nearly as the family can."""
+        return self
+
+    def leaps(self) -> list[dict[str, int]]:
+        """Changes that a local search should try, as the steps between would be illegal or slower."""
+        return []
 
     @abstractmethod
     def why_unbuildable(self, card: Card) -> str | None:
         """The reasons that hold for every product."""
 
     @abstractmethod
-    def why_unfit(self, gemm: Gemm) -> str | None:
+    def why_unfit(self, gemm: Gemm, card: Card) -> str | None:
         """The reasons that depend on the product."""
 
     @abstractmethod

@@ -56,7 +56,7 @@ class Direct(Schedule):
             return "the warps' partial sums do not fit in shared memory"
         return None
 
-    def why_unfit(self, gemm: Gemm) -> str | None:
+    def why_unfit(self, gemm: Gemm, card: Card) -> str | None:
         if gemm.layout != "tn" or not rows_aligned(gemm):
             return "16-byte fragment loads need B stored as [N,K], and N and K multiples of 8"
         if cdiv(gemm.m, self.m) > MAX_GRID_YZ:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -24,7 +24,7 @@ class Hopper(Schedule):
         "k": (64, 128),
         "swap": (0, 1),
         "split": (1, 2, 3, 4, 6, 8, 16),
-        "spread": (0, 1),
+        "spread": (0, 1, 2),
         "cm": (1, 2),
         "cn": (1, 2),
         "group": (0, 1, 4, 8, 16),
@@ -35,11 +35,14 @@ class Hopper(Schedule):
     n: int
     k: int
     swap: int
-    """Compute the transpose of C, so that the tile's narrow side `n` runs along a small M."""
+    """Compute the transpose of C, so that the tile's side `n`, and the order of launch, run along a small M."""
     split: int
     """Blocks that share a tile's K range."""
     spread: int
-    """They add up through the workspace, not as a cluster. That is slower, but can use every SM."""
+    """They add up through the workspace, not as a cluster. That is slower, but can use every SM.
+
+    With 1 a tile's blocks are launched side by side. With 2 a K range's are, so that they share what they load.
+    """
     cm: int
     cn: int
     """Neighbouring tiles along m and n that form a cluster, and load what they have in common once."""
@@ -116,12 +119,14 @@ class Hopper(Schedule):
             return f"a {self.m}x{self.n} tile does not fit in registers"
         if self._cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
             return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
-        if self.spread and (self.split < 3 or self.cm * self.cn > 2):
+        if self.spread == 1 and (self.split < 3 or self.cm * self.cn > 2):
             return "spread=1 needs split >= 3 and cm * cn <= 2"
+        if self.spread == 2 and (self.split < 2 or self.cm * self.cn > 1):
+            return "spread=2 needs split >= 2, cm=1 and cn=1"
         if self.group and (self.split > 1 or self.cm * self.cn > 2):
             return "persistent blocks (group > 0) need split=1 and cm * cn <= 2"
-        if self.swap and (self.n > 64 or self.m > 128 or self.group > 1):
-            return "swap=1 is for narrow tiles: it needs m <= 128, n <= 64 and group <= 1"
+        if self.swap and (self.n > 128 or self.m > 128 or self.group > 1):
+            return "swap=1 is for small tiles: it needs m <= 128, n <= 128 and group <= 1"
         if self.n < 64 and not self.swap and (self.m > 128 or self.group):
             return "n < 64 needs m <= 128 and group=0, unless swapped"
         if self.n % (8 * self.cm):
@@ -130,18 +135,34 @@ class Hopper(Schedule):
             return f"it needs {self._shared_bytes} bytes of shared memory, and the card has {card.shared_bytes}"
         return None
 
-    def why_unfit(self, gemm: Gemm) -> str | None:
+    def why_unfit(self, gemm: Gemm, card: Card) -> str | None:
         if not rows_aligned(gemm):
             return "TMA needs N and K to be multiples of 8"
         if gemm.layout == "nn" and not self.swap and self.n % 64:
             return "with B stored as [K,N], n must be a multiple of 64"
         if cdiv(gemm.k, self.k) < self.split:
             return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
+        if self.spread == 2 and self._blocks(gemm) > card.sms:
+            return f"spread=2 needs an SM for each of its {self._blocks(gemm)} blocks, and {card.name} has {card.sms}"
         if self.spread and self._blocks(gemm) * self._inbox_bytes > MAX_WORKSPACE_BYTES:
             return f"spreading the split needs over {MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
         if not self.group and cdiv(gemm.n if self.swap else gemm.m, self.m) >= MAX_GRID_YZ:
             return "too many tiles for one block each: use group > 0"
         return None
+
+    def mirrored(self) -> Schedule:
+        return replace(self, swap=1 - self.swap, group=self.group if self.group == 1 else 0)
+
+    def leaps(self) -> list[dict[str, int]]:
+        """Which blocks run side by side can change a time by a fifth, and no cost model here can tell how."""
+        alone = {"cm": 1, "cn": 1}
+        return [
+            {"m": self.n, "n": self.m, "cm": self.cn, "cn": self.cm},
+            {"cm": self.cn, "cn": self.cm},
+            *({"group": group} for group in self.CHOICES["group"]),
+            {"swap": 1 - self.swap, "group": 0, **alone},
+            {"spread": 2, "split": max(2, self.split), "group": 0, **alone},
+        ]
 
     def work(self, gemm: Gemm, card: Card) -> Work:
         rows, columns = (gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)
@@ -157,7 +178,9 @@ class Hopper(Schedule):
             bytes_per_clock=130 * (self.m + self.n) / (self.m / self.cn + self.n / self.cm),
             round_trips=(0 if self.group else 0.5) + steps / (self.stages - 0.9 if steps > self.stages else steps),
             start_us=2.2,
-            finish_us=0.05 if self._deferred else self.spread + self.m * self.n / (10e3 if self.split > 1 else 30e3),
+            finish_us=0.05
+            if self._deferred
+            else bool(self.spread) + self.m * self.n / (10e3 if self.split > 1 else 30e3),
         )
 
     def render(self, gemm: Gemm) -> str:
@@ -171,13 +194,13 @@ class Hopper(Schedule):
             waves = f"cdiv({across} * {down}, SMS / {self.cm * self.cn})"
             grid = f"{self.cn} * cdiv({across} * {down}, {waves}), {self.cm}, 1"
         else:
-            grid = (
-                f"{self.cn * self.split // self._cluster_depth} * {across}, {self.cm} * {down}, {self._cluster_depth}"
-            )
+            depth = 1 if self.spread == 1 else self.split
+            grid = f"{self.cn * self.split // depth} * {across}, {self.cm} * {down}, {depth}"
         threads = 128 * self._consumers + (128 if self._trades_registers else 32)
         output = f"tma(C, 16, {self._store_width})" if self._store_width else "C"
+        together = "cooperative=1" if self.spread == 2 else f"cluster=({self.cn}, {self.cm}, {self._cluster_depth})"
         launch = (
-            f"launch: gemm grid=({grid}) block=({threads}, 1, 1) cluster=({self.cn}, {self.cm}, {self._cluster_depth}) "
+            f"launch: gemm grid=({grid}) block=({threads}, 1, 1) {together} "
             f"smem={self._shared_bytes} args=(tma({left}, {left_box}, 64), tma({right}, {right_box}, 64), {output}, "
             f"{rows}, {columns}, K, {self.group}, WORKSPACE)"
         )

@@ -60,7 +60,7 @@ class Portable(Schedule):
             return f"it needs {self._shared_bytes} bytes of shared memory, and the card has {card.shared_bytes}"
         return None
 
-    def why_unfit(self, gemm: Gemm) -> str | None:
+    def why_unfit(self, gemm: Gemm, card: Card) -> str | None:
         if cdiv(gemm.k, self.k) < self.split:
             return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
         if self.split > 1 and 4 * self.split * gemm.m * gemm.n > MAX_WORKSPACE_BYTES:

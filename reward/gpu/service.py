@@ -27,7 +27,13 @@ _FAULTS = {
     "LAUNCH_TIMEOUT": "it ran until the display's watchdog ended it",
 }
 # What the driver says of a launch that it will not start.
-_REFUSALS = ("INVALID_VALUE", "LAUNCH_OUT_OF_RESOURCES", "INVALID_CLUSTER_SIZE", "INVALID_CONFIGURATION")
+_REFUSALS = (
+    "INVALID_VALUE",
+    "LAUNCH_OUT_OF_RESOURCES",
+    "INVALID_CLUSTER_SIZE",
+    "INVALID_CONFIGURATION",
+    "COOPERATIVE_LAUNCH_TOO_LARGE",
+)
 
 
 class GpuService:

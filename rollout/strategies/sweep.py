@@ -46,12 +46,14 @@ class Sweep:
         self._race(batches)
 
     def improve(self) -> None:
-        """Tries the best of the shapes around each shape, and the variations of its own best and of its runner-up."""
+        """Tries the best of each shape's neighbours and transpose, and variations of its own best and runner-up."""
         table = Table(self.card, {gemm: Entry(schedule, "search", 1, 1) for gemm, schedule in self.best.items()})
         challengers = {}
         for gemm, best in self.best.items():
             challengers[gemm] = [other for _, other in table.nearby(gemm, _NEARBY)]
             if gemm.volume < _HUGE:
+                if mirror := self.best.get(replace(gemm, m=gemm.n, n=gemm.m)):
+                    challengers[gemm] += [mirror, mirror.mirrored()]
                 for leader in (best, self._runners_up.get(gemm, best)):
                     challengers[gemm] += neighbours(leader, gemm, self.card)
         self._race(challengers)
@@ -65,7 +67,7 @@ class Sweep:
         return wanted and schedule.why_unbuildable(self.card) is None
 
     def _guess(self, gemm: Gemm, pool: Sequence[Schedule], count: int) -> list[Schedule]:
-        legal = (schedule for schedule in pool if schedule.why_unfit(gemm) is None)
+        legal = (schedule for schedule in pool if schedule.why_unfit(gemm, self.card) is None)
         kinds: Counter[tuple[object, ...]] = Counter()
         chosen: list[Schedule] = []
         for schedule in sorted(legal, key=lambda schedule: estimate_us(schedule, gemm, self.card)):
@@ -83,7 +85,7 @@ class Sweep:
             new = [
                 each
                 for each in dict.fromkeys(schedules)
-                if each not in tried and self._allowed(each) and each.why_unfit(gemm) is None
+                if each not in tried and self._allowed(each) and each.why_unfit(gemm, self.card) is None
             ]
             tried.update(new)
             if new:

@@ -30,7 +30,9 @@ RACECHECKED = [
     "portable m=64 n=64 k=32 warps=4 split=2 group=1 stages=3",
     "hopper m=128 n=128 k=64 swap=0 split=1 spread=0 cm=1 cn=1 group=4 stages=3",
     "hopper m=128 n=128 k=64 swap=0 split=1 spread=0 cm=2 cn=1 group=4 stages=3",
-    "hopper m=64 n=32 k=64 swap=1 split=2 spread=0 cm=1 cn=1 group=0 stages=2",
+    # With stages for all of its K range: docs/kernels.md says why.
+    "hopper m=64 n=32 k=64 swap=1 split=2 spread=0 cm=1 cn=1 group=0 stages=12",
+    "hopper m=64 n=64 k=64 swap=1 split=2 spread=2 cm=1 cn=1 group=0 stages=2",
     "hopper m=64 n=64 k=64 swap=0 split=3 spread=1 cm=1 cn=1 group=0 stages=2",
 ]
 

@@ -111,3 +111,12 @@ def test_draws_and_neighbours_are_legal():
         legal_schedules(gemm, H100)
     )
     assert replace(parse_schedule(LARGE), k=128, stages=2) in neighbours(parse_schedule(LARGE), PRODUCTS[0], H100)
+
+
+def test_blocks_that_start_together_must_all_fit_on_the_card():
+    gemm = Gemm(512, 512, 16384)
+    schedule = parse_schedule("hopper m=128 n=128 k=64 swap=0 split=8 spread=2 cm=1 cn=1 group=0 stages=6")
+    assert schedule in neighbours(replace(schedule, spread=1, cn=2), gemm, H100)
+    (launch,) = make_plan(schedule.render(gemm), gemm, H100).launches
+    assert (launch.grid, launch.cluster, launch.cooperative) == ((4, 4, 8), (1, 1, 1), True)
+    assert "128 blocks" in schedule.why_illegal(gemm, replace(H100, sms=114))

@@ -4,8 +4,8 @@
 
 namespace hgemm {
 
-// A `rows` x `columns` result. kAligned promises that `columns` is a multiple of 8. With kTransposed, memory holds the
-// result's transpose.
+// A `rows` x `columns` result. With kTransposed, memory holds its transpose. kAligned promises that a row in memory is a
+// multiple of 8 long.
 template <class Element, bool kAligned = true, bool kTransposed = false>
 struct Output {
   Bits* c;
@@ -13,9 +13,16 @@ struct Output {
 
   // The fragment whose corner is (row, column).
   HGEMM_DEVICE void store(int row, int column, Fragment sum) const {
-    row += lane_index() / 4, column += lane_index() % 4 * 2;
-    store_pair(row, column, Element::pack(sum.x, sum.y));
-    store_pair(row + 8, column, Element::pack(sum.z, sum.w));
+    if constexpr (kAligned && kTransposed) {
+      // Turned over, its upper and lower halves lie side by side in memory.
+      const bool odd = lane_index() % 2;
+      store_traded(row + (odd ? 8 : 0) + (lane_index() & 2) * 2, column + lane_index() / 4, odd,
+                   transposed(Element::pack(sum.x, sum.y)), transposed(Element::pack(sum.z, sum.w)));
+    } else {
+      row += lane_index() / 4, column += lane_index() % 4 * 2;
+      store_pair(row, column, Element::pack(sum.x, sum.y));
+      store_pair(row + 8, column, Element::pack(sum.z, sum.w));
+    }
   }
 
   // Fragments side by side. Neighbouring lanes trade halves, so that each store fills whole 32-byte sectors.
@@ -37,12 +44,18 @@ struct Output {
   }
 
  private:
+  // Of the 8x8 block that the warp's pairs make up.
+  static HGEMM_DEVICE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+  }
+
   HGEMM_DEVICE Bits* at(int row, int column) const {
     return kTransposed ? c + u64(column) * u32(rows) + row : c + u64(row) * u32(columns) + column;
   }
 
   HGEMM_DEVICE void store_pair(int row, int column, u32 pair) const {
-    if constexpr (kAligned && !kTransposed) {
+    if constexpr (kAligned) {
       if (row < rows && column < columns) *reinterpret_cast<u32*>(at(row, column)) = pair;
     } else {
       if (row < rows && column < columns) *at(row, column) = pair;

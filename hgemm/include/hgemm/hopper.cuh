@@ -44,6 +44,9 @@ class Hopper {
   static constexpr int kPeers = Config::cm * Config::cn;
   static constexpr int kFragments = Config::m / 16 * kAcross;
   static constexpr bool kSplitInCluster = Config::split > 1 && !Config::spread;
+  // Blocks that wait for one another through the workspace lie along x, where they start in order, or along z in a
+  // cooperative launch, which starts all at once.
+  static constexpr bool kSplitAlongX = Config::spread == 1;
   static constexpr bool kClustered = kPeers > 1 || kSplitInCluster;
 
   using Ring = Pipeline<Config::stages, kWarps, kPeers>;
@@ -63,9 +66,8 @@ class Hopper {
   // This block's place in its cluster.
   const u32 x = blockIdx.x % Config::cn, y = blockIdx.y % Config::cm;
   const u32 first_peer = kSplitInCluster ? blockIdx.z * kPeers : 0;
-  // A spread split lies along x, where blocks start in order.
-  const u32 part = Config::spread ? blockIdx.x / Config::cn % Config::split : kSplitInCluster ? blockIdx.z : 0;
-  const u32 tile_x = Config::spread ? blockIdx.x / (Config::cn * Config::split) * Config::cn + x : blockIdx.x;
+  const u32 part = kSplitAlongX ? blockIdx.x / Config::cn % Config::split : Config::split > 1 ? blockIdx.z : 0;
+  const u32 tile_x = kSplitAlongX ? blockIdx.x / (Config::cn * Config::split) * Config::cn + x : blockIdx.x;
   const Range steps;
   Ring ring = {shared_address(shared) + kBarrierOffset};
 
@@ -80,7 +82,8 @@ class Hopper {
   HGEMM_DEVICE auto split_sum() const {
     if constexpr (Config::spread) {
       using Sum = WorkspaceSum<kFragments, Config::split>;
-      return Sum{workspace + u64(blockIdx.y * gridDim.x + tile_x * Config::split) * Sum::kBlockBytes, part};
+      const u32 row_of_blocks = kSplitAlongX ? gridDim.x : gridDim.x * Config::split;
+      return Sum{workspace + u64(blockIdx.y * row_of_blocks + tile_x * Config::split) * Sum::kBlockBytes, part};
     } else {
       Fragment* inbox = reinterpret_cast<Fragment*>(shared + kScratchOffset);
       return ClusterSum<kFragments, Config::split, kPeers>{

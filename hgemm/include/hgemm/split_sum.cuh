@@ -61,7 +61,7 @@ struct ClusterSum {
 };
 
 // Through the workspace, which reaches the SMs that wide clusters leave idle. The blocks wait for one another, so they
-// must be neighbours in launch order.
+// must be neighbours in launch order, or be launched cooperatively.
 //
 // The workspace need not be cleared, which would cost a second launch. A flag is raised by one 64-bit pattern, which
 // stale data does not hold, and whoever sees it lowers it again.
