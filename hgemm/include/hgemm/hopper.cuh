@@ -44,9 +44,6 @@ class Hopper {
   static constexpr int kPeers = Config::cm * Config::cn;
   static constexpr int kFragments = Config::m / 16 * kAcross;
   static constexpr bool kSplitInCluster = Config::split > 1 && !Config::spread;
-  // Blocks that wait for one another through the workspace lie along x, where they start in order, or along z in a
-  // cooperative launch, which starts all at once.
-  static constexpr bool kSplitAlongX = Config::spread == 1;
   static constexpr bool kClustered = kPeers > 1 || kSplitInCluster;
 
   using Ring = Pipeline<Config::stages, kWarps, kPeers>;
@@ -66,8 +63,10 @@ class Hopper {
   // This block's place in its cluster.
   const u32 x = blockIdx.x % Config::cn, y = blockIdx.y % Config::cm;
   const u32 first_peer = kSplitInCluster ? blockIdx.z * kPeers : 0;
-  const u32 part = kSplitAlongX ? blockIdx.x / Config::cn % Config::split : Config::split > 1 ? blockIdx.z : 0;
-  const u32 tile_x = kSplitAlongX ? blockIdx.x / (Config::cn * Config::split) * Config::cn + x : blockIdx.x;
+  // Blocks that wait for one another through the workspace lie along x, where they start in order, or along z in a
+  // cooperative launch, which starts all at once.
+  const u32 part = Config::spread == 1 ? blockIdx.x / Config::cn % Config::split : Config::split > 1 ? blockIdx.z : 0;
+  const u32 tile_x = Config::spread == 1 ? blockIdx.x / (Config::cn * Config::split) * Config::cn + x : blockIdx.x;
   const Range steps;
   Ring ring = {shared_address(shared) + kBarrierOffset};
 
@@ -82,7 +81,7 @@ class Hopper {
   HGEMM_DEVICE auto split_sum() const {
     if constexpr (Config::spread) {
       using Sum = WorkspaceSum<kFragments, Config::split>;
-      const u32 row_of_blocks = kSplitAlongX ? gridDim.x : gridDim.x * Config::split;
+      const u32 row_of_blocks = Config::spread == 1 ? gridDim.x : gridDim.x * Config::split;
       return Sum{workspace + u64(blockIdx.y * row_of_blocks + tile_x * Config::split) * Sum::kBlockBytes, part};
     } else {
       Fragment* inbox = reinterpret_cast<Fragment*>(shared + kScratchOffset);
