@@ -81,7 +81,8 @@ def test_bayes_learns_where_the_fast_schedules_are():
         trials = [trial for search in run(strategy, 30, range(2)) for trial in list(search.trials.values())[15:]]
         return geometric_mean(trial.verdict.device_us for trial in trials)
 
-    assert later_us(Bayes(SPACE)) < 0.7 * later_us(RandomSearch(SPACE))
+    family = legal_space(H100, ["hopper"])  # Among several, it would first spend trials on each of them.
+    assert later_us(Bayes(family)) < 0.7 * later_us(RandomSearch(family))
 
 
 def test_nearest_goes_outward_and_skips_repeats_and_what_cannot_run():
