@@ -16,8 +16,9 @@ _WIDE_CLUSTER_SMS = 0.92  # The share of SMs that clusters of over two blocks ca
 def estimate_us(schedule: Schedule, gemm: Gemm, card: Card) -> float:
     work = schedule.work(gemm, card)
     clocks_per_us = _SUSTAINED_CLOCK * card.clock_mhz
-    per_sm = cdiv(work.tiles, card.sms if work.cluster <= 2 else int(card.sms * _WIDE_CLUSTER_SMS))
-    waves = cdiv(per_sm, work.resident)
+    sms = card.sms if work.cluster <= 2 else int(card.sms * _WIDE_CLUSTER_SMS)
+    most = cdiv(work.tiles, sms)
+    per_sm, waves = max(work.tiles / sms, most - 0.5) if work.even_waves else most, cdiv(most, work.resident)
     moved_bytes = ELEMENT_BYTES * ((gemm.m + gemm.n) * gemm.k + gemm.m * gemm.n)
     limits_us = (
         per_sm * work.tensor_clocks / clocks_per_us,

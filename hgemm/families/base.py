@@ -38,6 +38,8 @@ class Work(NamedTuple):
     start_us: float
     finish_us: float
     """What follows the main loop and is hidden by nothing."""
+    even_waves: bool = False
+    """Idle SMs take up to half of each tile in the last wave."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Schedule(ABC):
     CHOICES: ClassVar[Mapping[str, tuple[int, ...]]]
 
     fixed: int = field(default=0, kw_only=True)
-    """Compiles M, N and K in. That saves a little on short kernels and costs a compile a shape, so it is optional."""
+    """Compiles in M, N and K, and the cache hints that follow. That costs a compile a shape, so it is optional."""
 
     def __post_init__(self) -> None:
         for name, choices in {**self.CHOICES, "fixed": (0, 1)}.items():

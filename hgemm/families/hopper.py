@@ -42,6 +42,7 @@ class Hopper(Schedule):
     """They add up through the workspace, not as a cluster. That is slower, but can use every SM.
 
     With 1 a tile's blocks are launched side by side. With 2 a K range's are, so that they share what they load.
+    For persistent blocks, 1 splits the tiles of the last wave alone, with the SMs that it would leave idle.
     """
     cm: int
     cn: int
@@ -96,6 +97,10 @@ class Hopper(Schedule):
         return max(1, min(self.m * self.n * 2, room) // self._slot_bytes)
 
     @cached_property
+    def _shares_last_wave(self) -> bool:
+        return self.group > 0 and self.spread == 1
+
+    @cached_property
     def _cluster_depth(self) -> int:
         return 1 if self.spread else self.split
 
@@ -119,8 +124,10 @@ class Hopper(Schedule):
             return f"a {self.m}x{self.n} tile does not fit in registers"
         if self._cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
             return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
-        if self.spread == 1 and (self.split < 3 or self.cm * self.cn > 2):
-            return "spread=1 needs split >= 3 and cm * cn <= 2"
+        if self._shares_last_wave and (self.swap or min(self.m, self.n) < 128):
+            return "spread=1 with persistent blocks needs swap=0 and a tile of at least 128x128"
+        if self.spread == 1 and not self.group and (self.split < 3 or self.cm * self.cn > 2):
+            return "spread=1 needs split >= 3 and cm * cn <= 2, or persistent blocks"
         if self.spread == 2 and (self.split < 2 or self.cm * self.cn > 1):
             return "spread=2 needs split >= 2, cm=1 and cn=1"
         if self.group and (self.split > 1 or self.cm * self.cn > 2):
@@ -144,7 +151,7 @@ class Hopper(Schedule):
             return f"K={gemm.k} is too short to split {self.split} ways in steps of {self.k}"
         if self.spread == 2 and self._blocks(gemm) > card.sms:
             return f"spread=2 needs an SM for each of its {self._blocks(gemm)} blocks, and {card.name} has {card.sms}"
-        if self.spread and self._blocks(gemm) * self._inbox_bytes > MAX_WORKSPACE_BYTES:
+        if self.spread and not self.group and self._blocks(gemm) * self._inbox_bytes > MAX_WORKSPACE_BYTES:
             return f"spreading the split needs over {MAX_WORKSPACE_BYTES >> 20} MiB of workspace"
         if not self.group and cdiv(gemm.n if self.swap else gemm.m, self.m) >= MAX_GRID_YZ:
             return "too many tiles for one block each: use group > 0"
@@ -160,6 +167,7 @@ class Hopper(Schedule):
             {"m": self.n, "n": self.m, "cm": self.cn, "cn": self.cm},
             {"cm": self.cn, "cn": self.cm},
             *({"group": group} for group in self.CHOICES["group"]),
+            {"spread": 1, "split": 1, "group": self.group or 8},
             {"swap": 1 - self.swap, "group": 0, **alone},
             {"spread": 2, "split": max(2, self.split), "group": 0, **alone},
         ]
@@ -167,7 +175,7 @@ class Hopper(Schedule):
     def work(self, gemm: Gemm, card: Card) -> Work:
         rows, columns = (gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)
         steps = cdiv(cdiv(gemm.k, self.k), self.split)
-        alone = self.group or self._trades_registers
+        alone, parted = self.group or self._trades_registers, bool(self.spread and not self.group)
         return Work(
             tiles=self._blocks(gemm),
             cluster=self.cm * self.cn * self._cluster_depth,
@@ -177,11 +185,15 @@ class Hopper(Schedule):
             loaded_bytes=2 * steps * self.k * (min(self.m, rows) + min(self.n, columns)),
             bytes_per_clock=130 * (self.m + self.n) / (self.m / self.cn + self.n / self.cm),
             round_trips=(0 if self.group else 0.5) + steps / (self.stages - 0.9 if steps > self.stages else steps),
-            start_us=2.2,
-            finish_us=0.05
-            if self._deferred
-            else bool(self.spread) + self.m * self.n / (10e3 if self.split > 1 else 30e3),
+            start_us=2.2 + self._shares_last_wave * self.m * self.n / 10e3,
+            even_waves=self._shares_last_wave,
+            finish_us=0.05 if self._deferred else parted + self.m * self.n / (10e3 if self.split > 1 else 30e3),
         )
+
+    def _reads_once(self, gemm: Gemm, operand: str, other_side: int, sharers: int) -> bool:
+        """Whether each part of an operand too large for L2 goes to one block only. It takes a fixed shape to tell."""
+        own, other = (gemm.m, gemm.n) if operand == "A" else (gemm.n, gemm.m)
+        return bool(self.fixed) and sharers == 1 and other <= other_side and 2 * own * gemm.k > H100.l2_bytes
 
     def render(self, gemm: Gemm) -> str:
         left, right, rows, columns = ("B", "A", "N", "M") if self.swap else ("A", "B", "M", "N")
@@ -189,7 +201,11 @@ class Hopper(Schedule):
         left_box = (self.m if k_major[left] else 64) // self.cn
         right_box = (self.n if k_major[right] else 64) // self.cm
         across, down = f"cdiv({columns}, {self.n * self.cn})", f"cdiv({rows}, {self.m * self.cm})"
-        if self.group:
+        shared_tiles = f"{across} * {down}"
+        if self._shares_last_wave:
+            shared_tiles = f"(SMS / {self.cm * self.cn})"
+            grid = f"{self.cn} * {shared_tiles}, {self.cm}, 1"
+        elif self.group:
             # The fewest clusters that need no more waves than the whole card would.
             waves = f"cdiv({across} * {down}, SMS / {self.cm * self.cn})"
             grid = f"{self.cn} * cdiv({across} * {down}, {waves}), {self.cm}, 1"
@@ -205,13 +221,15 @@ class Hopper(Schedule):
             f"{rows}, {columns}, K, {self.group}, WORKSPACE)"
         )
         block_bytes = _FLAG_BYTES + self._inbox_bytes
-        workspace = f"workspace: {self.cm * self.cn * self.split * block_bytes} * {across} * {down}"
+        workspace = f"workspace: {self.cm * self.cn * self.split * block_bytes} * {shared_tiles}"
         constants = {name: value for name, value in self.parameters.items() if name != "group"} | {
             "persistent": self.group > 0,
             "consumers": self._consumers,
             "trade_registers": self._trades_registers,
             "left_k_major": k_major[left],
             "right_k_major": k_major[right],
+            "left_once": self._reads_once(gemm, left, self.n, self.cn),
+            "right_once": self._reads_once(gemm, right, self.m, self.cm),
             "store_width": self._store_width,
             "store_slots": self._slots,
             "deferred": self._deferred,

@@ -20,6 +20,7 @@ _ALIKE = 3  # The most first guesses that may share a tile and a split, since th
 # From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.
 _HUGE = 2**38
 _HUGE_GUESSES = 6
+_THIN = 256
 _CLOSE = 1.06  # A schedule of another kind that is this near to the best may pass it with better settings.
 
 
@@ -59,8 +60,9 @@ class Sweep:
         self._race(challengers)
 
     def specialise(self) -> None:
-        """Tries compiling the shape in, where a call is short enough for that to show."""
-        self._race({g: [replace(best, fixed=1)] for g, best in self.best.items() if g.size_class != "large"})
+        """Tries compiling the shape in, where a call is short enough for that to show or thin enough for a hint."""
+        worthwhile = (gemm for gemm in self.best if gemm.size_class != "large" or min(gemm.m, gemm.n) <= _THIN)
+        self._race({gemm: [replace(self.best[gemm], fixed=1)] for gemm in worthwhile})
 
     def _allowed(self, schedule: Schedule) -> bool:
         wanted = self.families is None or schedule.family in self.families

@@ -34,7 +34,9 @@ RACECHECKED = [
     "hopper m=64 n=32 k=64 swap=1 split=2 spread=0 cm=1 cn=1 group=0 stages=12",
     "hopper m=64 n=64 k=64 swap=1 split=2 spread=2 cm=1 cn=1 group=0 stages=2",
     "hopper m=64 n=64 k=64 swap=0 split=3 spread=1 cm=1 cn=1 group=0 stages=2",
+    "hopper m=128 n=128 k=64 swap=0 split=1 spread=1 cm=1 cn=1 group=4 stages=3",
 ]
+SHARING_TILES = ["m=128 n=256 cm=1 cn=1", "m=128 n=256 cm=2 cn=1", "m=256 n=160 cm=1 cn=2", "m=192 n=128 cm=1 cn=1"]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,19 @@ def test_random_schedules_are_correct(judge, gemm):
     entries = [scheduled(gemm, draw_schedule(gemm, judge.card, rng)) for _ in range(15)]
     failures = {c.schedule: v.message for (_, c), v in zip(entries, judge.judge(entries), strict=True) if not v.ok}
     assert not failures
+
+
+@pytest.mark.parametrize(
+    "shape", ["136x264x2056", "1000x4000x4104", "2200x2056x1544", "2816x3072x64", "4100x4104x3080"]
+)
+def test_idle_sms_share_the_last_wave(judge, shape):
+    """On 132 SMs that wave is the only one, or is nearly full, or nearly empty, or is too short to share."""
+    gemm = Gemm.parse(shape)
+    lines = [f"hopper {tile} k=64 swap=0 split=1 spread=1 group=8 stages=4" for tile in SHARING_TILES]
+    if reason := parse_schedule(lines[0]).why_illegal(gemm, judge.card):
+        pytest.skip(reason)
+    verdicts = judge.judge([scheduled(gemm, parse_schedule(line)) for line in lines])
+    assert all(verdict.ok for verdict in verdicts), [verdict.message for verdict in verdicts]
 
 
 @pytest.mark.parametrize("line", RACECHECKED)

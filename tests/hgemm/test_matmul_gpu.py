@@ -21,6 +21,8 @@ SCHEDULES = {
     Gemm(136, 1032, 264, layout="nn"): "portable m=64 n=64 k=32 warps=4 split=1 group=1 stages=3",
     Gemm(264, 520, 2056): "hopper m=128 n=112 k=64 swap=0 split=4 spread=1 cm=1 cn=2 group=0 stages=4",
     Gemm(201, 392, 2056): "hopper m=64 n=128 k=64 swap=1 split=8 spread=2 cm=1 cn=1 group=0 stages=4",
+    Gemm(1096, 2312, 1544): "hopper m=128 n=128 k=64 swap=0 split=1 spread=1 cm=1 cn=1 group=4 stages=4",
+    Gemm(9, 8200, 4104): "hopper m=64 n=16 k=128 swap=1 split=1 spread=0 cm=1 cn=1 group=0 stages=4 fixed=1",
     Gemm(2056, 2312, 136): "hopper m=128 n=144 k=64 swap=0 split=1 spread=0 cm=2 cn=1 group=4 stages=4 fixed=1",
 }
 SHAPES = [(gemm.m, gemm.n, gemm.k) for gemm in SCHEDULES if gemm.layout == "tn"] + [(24, 40, 57)]

@@ -14,6 +14,7 @@ from hgemm.schedules import FAMILIES, draw_schedule, legal_schedules, neighbours
 from reward.cubin import read_cubin
 
 LARGE = "hopper m=128 n=256 k=64 swap=0 split=1 spread=0 cm=2 cn=1 group=8 stages=4"
+HINTED = {"16x28672x4096": True, "17x28672x4096": False, "16x4096x4096": False}
 PRODUCTS = [
     Gemm(4096, 4096, 4096),
     Gemm(1, 8, 8),
@@ -61,6 +62,21 @@ def test_hopper_uses_wgmma_and_tma_without_spilling(tmp_path):
     assert "UTMALDG.2D.MULTICAST" in sass
     assert sass.count("WARPGROUP.DEPBAR") == 2, "the compiler has serialised the WGMMAs"
     assert " STL" not in sass
+
+
+def test_sharing_the_last_wave_leaves_the_main_loop_uniform(tmp_path):
+    (path := tmp_path / "kernel.cubin").write_bytes(
+        compiled(replace(parse_schedule(LARGE), spread=1), PRODUCTS[0], H100)
+    )
+    sass = subprocess.run([find_nvidia_binary_utility("nvdisasm"), path], capture_output=True, text=True).stdout
+    assert "R2UR" not in sass[sass.index("HGMMA") : sass.rindex("HGMMA")]
+    assert " STL" not in sass
+
+
+def test_only_a_large_operand_that_one_block_reads_is_dropped_from_l2():
+    schedule = parse_schedule("hopper m=64 n=16 k=128 swap=1 split=1 spread=0 cm=1 cn=1 group=0 stages=4 fixed=1")
+    hinted = {shape: "left_once = 1" in schedule.render(Gemm.parse(shape)) for shape in HINTED}
+    assert hinted == HINTED
 
 
 def test_one_compile_serves_every_shape_unless_fixed():

@@ -3,6 +3,7 @@
 #pragma once
 #include <hgemm/split_sum.cuh>
 #include <hgemm/epilogue.cuh>
+#include <hgemm/last_wave.cuh>
 #include <hgemm/pipeline.cuh>
 #include <hgemm/tiles.cuh>
 #include <hgemm/tma_epilogue.cuh>
@@ -11,7 +12,7 @@
 namespace hgemm {
 
 // kRows x 64 of an operand in shared memory. The kSharers blocks that need it each load a slice for all of them.
-template <int kRows, bool kKMajor, int kSharers>
+template <int kRows, bool kKMajor, int kSharers, bool kReadOnce>
 struct Panel {
   static constexpr int kBytes = kRows * 128;
   static constexpr int kStepBytes = kKMajor ? 32 : 2048;  // from one 16 of K to the next
@@ -23,7 +24,9 @@ struct Panel {
     for (int box = 0; box < (kKMajor ? 1 : kRows / 64); ++box) {
       const u32 destination = panel + box * 8192 + first * 128;
       const int y = (kKMajor ? row : k) + first, x = kKMajor ? k : row + 64 * box;
-      if constexpr (kSharers == 1) {
+      if constexpr (kReadOnce) {
+        tma_load_once(destination, map, y, x, full);
+      } else if constexpr (kSharers == 1) {
         tma_load(destination, map, y, x, full);
       } else {
         tma_multicast(destination, map, y, x, full, sharers);
@@ -35,8 +38,8 @@ struct Panel {
 template <class Config>
 class Hopper {
   using Element = typename Config::Element;
-  using Left = Panel<Config::m, Config::left_k_major, Config::cn>;
-  using Right = Panel<Config::n, Config::right_k_major, Config::cm>;
+  using Left = Panel<Config::m, Config::left_k_major, Config::cn, Config::left_once>;
+  using Right = Panel<Config::n, Config::right_k_major, Config::cm, Config::right_once>;
 
   static constexpr int kWarps = 4 * Config::consumers;
   static constexpr int kSlabs = Config::m / 64 / Config::consumers;  // of 64 rows, for each consumer
@@ -44,6 +47,7 @@ class Hopper {
   static constexpr int kPeers = Config::cm * Config::cn;
   static constexpr int kFragments = Config::m / 16 * kAcross;
   static constexpr bool kSplitInCluster = Config::split > 1 && !Config::spread;
+  static constexpr bool kSharesLastWave = Config::persistent && Config::spread;
   static constexpr bool kClustered = kPeers > 1 || kSplitInCluster;
 
   using Ring = Pipeline<Config::stages, kWarps, kPeers>;
@@ -90,27 +94,33 @@ class Hopper {
     }
   }
 
-  // Calls `visit(row, column)` with the corner of each of this block's tiles.
+  // Calls `visit(row, column, range, slot)` with the corner of each of this block's tiles, and its steps on it. Where
+  // those are not all of `steps`, the rest is handed over through that slot of the workspace.
   template <class Visit>
   HGEMM_DEVICE void for_each_tile(Visit visit) const {
     if constexpr (Config::persistent) {
       const u32 rows = cdiv(m, Config::m * Config::cm), columns = cdiv(n, Config::n * Config::cn);
+      const u32 worker = blockIdx.x / Config::cn, workers = gridDim.x / Config::cn;
+      const LastWave wave(rows * columns, workers, steps.end, 256 / Config::k);
 #pragma unroll 1
-      for (u32 index = blockIdx.x / Config::cn; index < rows * columns; index += gridDim.x / Config::cn) {
-        const Tile tile = banded_tile(index, rows, columns, group);
-        visit((tile.row * Config::cm + y) * Config::m, (tile.column * Config::cn + x) * Config::n);
+      for (u32 place = worker;; place = kSharesLastWave ? wave.next(worker, place) : place + workers) {
+        const Stint stint = kSharesLastWave ? wave.stint(worker, place) : Stint{place, steps};
+        if (stint.tile >= rows * columns) break;
+        const Tile tile = banded_tile(stint.tile, rows, columns, group);
+        visit((tile.row * Config::cm + y) * Config::m, (tile.column * Config::cn + x) * Config::n, stint.steps,
+              (stint.tile - wave.whole) * kPeers + y * Config::cn + x);
       }
     } else {
-      visit(blockIdx.y * Config::m, tile_x * Config::n);
+      visit(blockIdx.y * Config::m, tile_x * Config::n, steps, 0u);
     }
   }
 
   HGEMM_DEVICE void produce(const TensorMap& left, const TensorMap& right) {
     const Bits same_row = ((1 << Config::cn) - 1) << (first_peer + y * Config::cn);
     const Bits same_column = (1 | 1 << Config::cn) << (first_peer + x);
-    for_each_tile([&](int row, int column) {
+    for_each_tile([&](int row, int column, Range range, u32) {
 #pragma unroll 1
-      for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      for (int step = range.begin; step < range.end; ++step, ring.advance()) {
         ring.wait_until_empty();
         const Barrier full = ring.full(ring.stage);
         full.arrive_expecting(kStageBytes);
@@ -127,10 +137,10 @@ class Hopper {
 
   // One tile's main loop. `meanwhile()` runs in each step while the tensor cores are busy.
   template <class Meanwhile>
-  HGEMM_DEVICE void multiply(Sums& sums, Meanwhile meanwhile) {
+  HGEMM_DEVICE void multiply(Sums& sums, Range range, Meanwhile meanwhile) {
     const u64 first_left = matrix_descriptor(shared_address(shared) + warp / 4 * kSlabs * 8192);
     const u64 first_right = matrix_descriptor(shared_address(shared) + Left::kBytes);
-    int step = steps.begin;
+    int step = range.begin;
 #pragma unroll 1
     do {
       const u64 left = advanced(first_left, ring.stage * kStageBytes);
@@ -143,16 +153,16 @@ class Hopper {
         for (int slab = 0; slab < kSlabs; ++slab) {
           wgmma<Element, Config::left_k_major, Config::right_k_major>(
               sums[slab], advanced(left, i / 4 * kPairBytes + i % 4 * Left::kStepBytes + slab * 8192),
-              advanced(right, i / 4 * kPairBytes + i % 4 * Right::kStepBytes), i > 0 || step > steps.begin);
+              advanced(right, i / 4 * kPairBytes + i % 4 * Right::kStepBytes), i > 0 || step > range.begin);
         }
       }
       wgmma_commit();
       // This step stays in flight. The one before has finished reading its stage.
       wgmma_wait<1>();
-      if (step > steps.begin) ring.release_previous(first_peer);
+      if (step > range.begin) ring.release_previous(first_peer);
       ring.advance();
       meanwhile();
-    } while (++step < steps.end);
+    } while (++step < range.end);
     wgmma_wait<0>();
     ring.release_previous(first_peer);
 #pragma unroll
@@ -169,12 +179,17 @@ class Hopper {
     // Deferred pieces are spread over the whole of the next tile, or every SM would write at the same moment.
     const int pause = max(1, steps.end / Epilogue::kPieces);
     Sums sums;
-    for_each_tile([&](int row, int column) {
+    for_each_tile([&](int row, int column, Range range, u32 slot) {
       int wait = 1;
-      multiply(sums, [&] {
+      multiply(sums, range, [&] {
         if (Config::deferred && epilogue.holding() && --wait == 0) epilogue.write_next(), wait = pause;
       });
       if constexpr (Config::deferred) epilogue.write_rest();
+      if constexpr (kSharesLastWave) {
+        const Handover<kWarps, kSlabs * kAcross> handover(workspace, slot, warp);
+        if (range.begin > 0) return handover.give(sums);
+        if (range.end < steps.end) handover.add_to(sums);
+      }
       epilogue.hold(row + warp_row(), column, sums);
       if constexpr (!Config::deferred) epilogue.write_all();
     });
@@ -184,8 +199,8 @@ class Hopper {
   HGEMM_DEVICE void consume(Bits* c) {
     const Output<Element, true, Config::swap> output = {c, m, n};
     Sums sums;
-    for_each_tile([&](int row, int column) {
-      multiply(sums, [] {});
+    for_each_tile([&](int row, int column, Range range, u32) {
+      multiply(sums, range, [] {});
       if constexpr (Config::split == 1) {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) output.store(row + warp_row() + 64 * slab, column, sums[slab]);

@@ -2,6 +2,7 @@
 // All send the owner their part, and it adds them in a fixed order, so the result is deterministic.
 #pragma once
 #include <hgemm/barrier.cuh>
+#include <hgemm/flag.cuh>
 
 namespace hgemm {
 
@@ -62,14 +63,9 @@ struct ClusterSum {
 
 // Through the workspace, which reaches the SMs that wide clusters leave idle. The blocks wait for one another, so they
 // must be neighbours in launch order, or be launched cooperatively.
-//
-// The workspace need not be cleared, which would cost a second launch. A flag is raised by one 64-bit pattern, which
-// stale data does not hold, and whoever sees it lowers it again.
 template <int kFragments, int kSplit>
 struct WorkspaceSum {
   using Layout = Inbox<kFragments, kSplit>;
-  static constexpr u64 kRaised = 0x7fd35a1cffa96b27;  // NaN as two floats, with payloads that no arithmetic makes
-  static constexpr int kFlagBytes = 128;
   static constexpr int kBlockBytes = kFlagBytes + Layout::kBytes;
 
   unsigned char* tile;  // For each of the tile's blocks, a flag for every sender and then its inbox.
@@ -92,12 +88,10 @@ struct WorkspaceSum {
     auto sync = [] { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps) : "memory"); };
     sync();  // Every warp has sent its parts, so the release below covers them all.
     if (threadIdx.x < kSplit) {
-      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flags(threadIdx.x) + part), "l"(kRaised) : "memory");
-      u64 *flag = flags(part) + threadIdx.x, seen;
-      do {
-        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
-      } while (seen != kRaised);
-      *flag = 0;
+      Flag{flags(threadIdx.x) + part}.raise();
+      const Flag sent = {flags(part) + threadIdx.x};
+      while (!sent.raised()) continue;
+      sent.lower();
     }
     __syncwarp();
     sync();  // Every sender's parts are in this block's inbox.
