@@ -17,7 +17,8 @@ Screen = Callable[[Sequence[tuple[Gemm, Sequence[Schedule]]]], Iterable[Mapping[
 _POOL_DRAWS = 800
 _NEARBY = 8
 _ALIKE = 3  # The most first guesses that may share a tile and a split, since the cost model errs by the tile.
-# From this volume on a call takes a millisecond, and the few best schedules differ by less than the card's mood.
+# From this volume on a call takes a millisecond, and a card at its power cap varies by more than the best schedules
+# differ. Few are tried, and the cost model has as much say as the clock.
 _HUGE = 2**38
 _HUGE_GUESSES = 6
 _THIN = 256
@@ -52,7 +53,10 @@ class Sweep:
         challengers = {}
         for gemm, best in self.best.items():
             challengers[gemm] = [other for _, other in table.nearby(gemm, _NEARBY)]
-            if gemm.volume < _HUGE:
+            if gemm.volume >= _HUGE:
+                variations = neighbours(best, gemm, self.card)
+                challengers[gemm] += self._guess(gemm, variations, _ALIKE)
+            else:
                 if mirror := self.best.get(replace(gemm, m=gemm.n, n=gemm.m)):
                     challengers[gemm] += [mirror, mirror.mirrored()]
                 for leader in (best, self._runners_up.get(gemm, best)):
@@ -80,6 +84,11 @@ class Sweep:
                 chosen.append(schedule)
         return chosen
 
+    def _ranked(self, gemm: Gemm, times_us: Mapping[Schedule, float]) -> list[Schedule]:
+        if gemm.volume < _HUGE:
+            return sorted(times_us, key=times_us.__getitem__)
+        return sorted(times_us, key=lambda each: times_us[each] * estimate_us(each, gemm, self.card))
+
     def _race(self, challengers: Mapping[Gemm, Sequence[Schedule]]) -> None:
         batches = []
         for gemm, schedules in challengers.items():
@@ -94,7 +103,7 @@ class Sweep:
                 batches.append((gemm, [*([self.best[gemm]] if gemm in self.best else []), *new]))
         for (gemm, _), times_us in zip(batches, self.screen(batches), strict=True):
             if times_us:
-                best, *others = sorted(times_us, key=times_us.__getitem__)
+                best, *others = self._ranked(gemm, times_us)
                 self.best[gemm] = best
                 close = [each for each in others if times_us[each] <= _CLOSE * times_us[best]]
                 self._runners_up[gemm] = next((each for each in close if _kind(each) != _kind(best)), best)
