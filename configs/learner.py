@@ -31,6 +31,8 @@ class LearnerConfig:
     clip_low: float = 0.2
     clip_high: float = 0.28
     advantage_clip: float = 1.5
+    negative_weight: float = 1.0
+    """Scales the advantages below zero. 1 is GRPO, and 0 learns only from answers that beat their group's mean."""
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
     anneal: bool = False
@@ -53,7 +55,7 @@ class LearnerConfig:
             "advantage_clip",
             "logprob_gap_alarm",
         )
-        require_not_negative(self, "weight_decay", "kl_weight", "entropy_weight")
+        require_not_negative(self, "weight_decay", "negative_weight", "kl_weight", "entropy_weight")
         if not 0 < self.clip_low < 1:
             raise ValueError(f"clip_low must be between 0 and 1, not {self.clip_low}")
         if self.zero_stage not in (2, 3):

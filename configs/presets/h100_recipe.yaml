@@ -26,10 +26,10 @@ general:
   steps: 6
   families: [elementwise, reduction]
   held_out: 8
-  limit: 24
+  limit: 40
   starters: 4
 train:
-  steps: 30
+  steps: 36
   groups: 8
   group_size: 16
   staleness: 1 # The cores compile the next step's candidates while the card times this one's.
@@ -37,6 +37,7 @@ train:
 learner:
   learning_rate: 2e-4
   minibatches: 2
+  negative_weight: 0 # Pushing down whole failed files makes a model this small write fewer correct ones.
   anneal: true
 rollout:
   form: source
