@@ -3,6 +3,9 @@
 import io
 import json
 import random
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +13,7 @@ from actors.cast import Cast
 from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, StandInRollout, tuned
 from cluster.briefing import Briefing
 from cluster.cli import main
+from cluster.commands import score
 from cluster.console import Console
 from cluster.curriculum import Curriculum, GeneralSplit, read_curriculum
 from cluster.errors import UsageError
@@ -19,6 +23,7 @@ from cluster.training import Training
 from hgemm.card import H100
 from reward.archive import Archive, Entry
 from reward.operators.catalogue import operator_task
+from reward.operators.kernelbench import Problems
 from reward.records import Candidate, Verdict, Vetting
 from rollout.answers import read_candidate
 from rollout.chat import Chat
@@ -136,3 +141,21 @@ def test_a_printed_starter_is_judged_on_its_task(tmp_path, capsys):
     assert "cannot use `N`" in capsys.readouterr().out
     assert main(["judge", str(file), "--task", "absent.py", "--compile-only"]) == 2
     assert main(["tasks"]) == 0 and "causal_attention" in capsys.readouterr().out
+
+
+def test_score_counts_unanswered_and_dropped_problems_as_unsolved(tmp_path, monkeypatch, capsys):
+    solved, dropped, unanswered = (replace(operator_task("relu/8x8"), name=name) for name in "abc")
+    judge = SimpleNamespace(
+        card=H100,
+        meter=SimpleNamespace(vet=lambda task: Vetting("constant" if task == dropped else None)),
+        judge=lambda entries: [Verdict("ok", "an invented time", 2.0, 3.0, baseline="eager")],
+    )
+    monkeypatch.setattr(score, "LiveJudge", lambda config: nullcontext(judge))
+    monkeypatch.setattr(score, "read_folder", lambda _: Problems((solved, dropped, unanswered), {"d": "a typo"}))
+    assert main(["score", str(tmp_path)]) == 2 and "holds no answer" in capsys.readouterr().err
+    for name in "ab":
+        (tmp_path / f"{name}.cu").write_text(draw_starters(solved, H100, 1)[0].source)
+    assert main(["score", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [report[key] for key in ("problems", "fast_0", "fast_1", "fast_2")] == [4, 0.25, 0.25, 0]
+    assert report["unjudged"] == {"b": "constant", "c": "no answer", "d": "a typo"}
