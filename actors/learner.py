@@ -93,7 +93,7 @@ class LearnerActor(Worker):
         self._prompter = Prompter.load(self._base, self._config.policy, self._config.rollout, card)
         self._tasks, self._schedules, self._starters = tasks, schedules, starters
 
-    def warmup_step(self, seed: int) -> StepReport:
+    def warmup_step(self, seed: int, learning_rate: float) -> StepReport:
         count = self._config.warmup.batch
         try:
             if self._starters is None:
@@ -102,7 +102,7 @@ class LearnerActor(Worker):
                 examples = kernel_examples(self._prompter, self._starters, count, seed, self._config.train.exemplars)
         except ValueError as error:
             raise SetupError(str(error)) from error
-        return self.supervised_step(_samples(examples))
+        return self.supervised_step(_samples(examples), learning_rate)
 
     def supervised_step(self, samples: Sequence[Sample], learning_rate: float | None = None) -> StepReport:
         report = self._learner.supervised_step(samples, learning_rate)

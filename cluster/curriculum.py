@@ -80,7 +80,7 @@ def _order(count: int, seed: int, epoch: int) -> list[int]:
 
 def read_curriculum(config: Config) -> Curriculum:
     settings = config.tasks
-    replay = _load_replay(config.reward.replay_file) if config.replay else None
+    replay = load_replay(config.reward.replay_file) if config.replay else None
     try:
         shapes = read_shapes(settings.shapes or ["grid"])
         kind = {"dtype": settings.dtype, "layout": settings.layout, "accumulator": settings.accumulator}
@@ -133,7 +133,7 @@ def _shuffled(tasks: Iterable[TaskT], seed: int) -> list[TaskT]:
     return sorted(tasks, key=lambda task: hashlib.sha256(f"{seed}/{task.key}".encode()).digest())
 
 
-def _load_replay(file: str | None) -> Replay:
+def load_replay(file: str | None) -> Replay:
     try:
         return Replay.load(Path(file).expanduser() if file else None)
     except (OSError, ValueError) as error:

@@ -31,7 +31,8 @@ def pack_run(run: RunDirectory, target: Path) -> None:
             with Archive(copy.archive_file) as archive:
                 write_best_kernels(copy, archive)
         _keep_newest_policy(run, copy.policy)
-        for path in (run.manifest_file, run.config_file, run.metrics_file, run.tracking_file, run.reports):
+        records = (run.manifest_file, run.config_file, run.metrics_file, run.episodes_file, run.tracking_file)
+        for path in (*records, run.reports):
             if path.exists():
                 tar.add(path, path.name, filter=lambda member: None if member.name.endswith(".partial") else member)
         for path in copy.path.iterdir():

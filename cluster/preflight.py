@@ -11,6 +11,7 @@ from pathlib import Path
 from cluster.checkpoints import Checkpoints
 from cluster.curriculum import Curriculum
 from cluster.errors import UsageError
+from cluster.lessons import check_episodes, episodes_to_imitate
 from cluster.metrics_log import read_rows
 from cluster.quiet import redact, silence_telemetry
 from cluster.run_dir import RunDirectory, runs_root, write_json, write_text
@@ -43,11 +44,12 @@ def anchor(config: Config) -> Config:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())
 
-    model = config.policy.model
+    model, episodes = config.policy.model, config.warmup.episodes
     return replace(
         config,
         run=replace(config.run, dir=absolute(config.run.dir or str(runs_root() / str(config.run.name)))),
         corpus=replace(config.corpus, dir=config.corpus.dir and absolute(config.corpus.dir)),
+        warmup=replace(config.warmup, episodes=episodes and str(RunDirectory.find(episodes).path.absolute())),
         general=replace(
             config.general,
             problems=config.general.problems and absolute(config.general.problems),
@@ -90,7 +92,7 @@ def check_machine(config: Config) -> int:
 def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> None:
     """That it exists, and that its context holds the prompts. Those of a small Llama for schedules are tiny."""
     policy, exemplars = config.policy, config.train.exemplars
-    if policy.model is None and config.rollout.form == "schedule" and not exemplars:
+    if policy.model is None and config.rollout.form == "schedule" and not (exemplars or config.warmup.episodes):
         return
     silence_telemetry()
     try:
@@ -99,6 +101,8 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         raise UsageError(str(error).partition("\n")[0]) from None
     if problem := token_budget(chat, curriculum.tasks, config.rollout, policy.context_tokens, exemplars).problem:
         raise UsageError(problem)
+    if config.warmup.episodes:
+        check_episodes(episodes_to_imitate(config, curriculum), chat, policy.context_tokens)
 
 
 def check_corpus(config: Config, curriculum: Curriculum) -> None:

@@ -11,6 +11,7 @@ import psutil
 
 from cluster.console import Console
 from cluster.crew import Crew
+from cluster.good_episodes import best_episodes
 from cluster.groups import Group
 from cluster.judging import Judging
 from cluster.metrics_log import MetricsLog
@@ -55,6 +56,7 @@ def episode_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
 class Recorder:
     def __init__(self, config: Config, run: RunDirectory, crew: Crew, judging: Judging, console: Console) -> None:
         self.log = MetricsLog(run.metrics_file)
+        self._episodes = MetricsLog(run.episodes_file)
         self.begun = False
         self._config, self._run, self._crew, self._judging, self._console = config, run, crew, judging, console
         self._best: float = self.log.last.get("speedup/best", 0.0)
@@ -78,6 +80,7 @@ class Recorder:
         metrics |= self._system_metrics()
         self._restart_clocks()
         self._judging.file()  # Before the row, so that a recorded step's verdicts are all in the archive.
+        self._episodes.append({"step": step, "episodes": best_episodes(groups)})
         source = self._config.reward.source
         self.log.append({"step": step, "time": round(time.time(), 3), "reward_source": source, **metrics, **extra})
         if step == 1 or step % self._config.run.checkpoint_every == 0:

@@ -74,6 +74,10 @@ class RunDirectory:
         return self.path / "metrics.jsonl"
 
     @property
+    def episodes_file(self) -> Path:
+        return self.path / "episodes.jsonl"
+
+    @property
     def archive_file(self) -> Path:
         return self.path / "archive.sqlite"
 

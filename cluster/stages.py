@@ -10,7 +10,8 @@ import math
 import random
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
 from cluster.briefing import Briefing
 from cluster.checkpoints import Checkpoint, Checkpoints
@@ -18,6 +19,7 @@ from cluster.console import Console
 from cluster.curriculum import Curriculum
 from cluster.errors import UsageError
 from cluster.general import GeneralRl
+from cluster.lessons import episodes_to_imitate, taught_schedules
 from cluster.metrics_log import MetricsLog
 from cluster.patience import StalledError
 from cluster.player import Player
@@ -159,11 +161,36 @@ class Stages:
 
     async def _warm_up(self) -> Step:
         config, curriculum = self._config, self._curriculum
+        if config.warmup.episodes:
+            return self._rejection_fine_tuning()
         card = await self._stop.unless_requested(asyncio.shield(self._player.crew.card))
-        schedules = {task: curriculum.schedules(task) for task in curriculum.training} if curriculum.replay else None
+        tasks: Sequence[Task] = curriculum.training
+        schedules: Mapping[Task, Sequence[str] | None] | None = None
+        if config.warmup.teacher_shapes:
+            teaching = taught_schedules(config, curriculum, partial(self._console.progress, "asking the teacher"))
+            tasks = list(schedules := await self._stop.unless_requested(teaching))
+        elif curriculum.replay:
+            schedules = {task: curriculum.schedules(task) for task in tasks}
         starters = None if config.rollout.form == "schedule" else self._starters
-        await self._learner.call("begin_warmup", card, curriculum.training, schedules, starters)
-        return lambda step: self._update("warmup_step", config.train.seed * config.warmup.steps + step)
+        await self._learner.call("begin_warmup", card, tasks, schedules, starters)
+        first_seed = config.train.seed * config.warmup.steps
+        return lambda step: self._update("warmup_step", first_seed + step, self._warmup_rate(step))
+
+    def _rejection_fine_tuning(self) -> Step:
+        config = self._config
+        episodes = episodes_to_imitate(config, self._curriculum)
+        self._console.say(f"Warming up on {len(episodes)} good episodes of {config.warmup.episodes}.")
+
+        async def take_step(step: int) -> dict[str, float]:
+            drawn = random.Random(f"{config.train.seed}/warm-up/{step}").choices(episodes, k=config.warmup.batch)
+            samples = [sample for episode in drawn for sample in episode.samples]
+            return await self._update("supervised_step", samples, self._warmup_rate(step))
+
+        return take_step
+
+    def _warmup_rate(self, step: int) -> float:
+        warmup = self._config.warmup
+        return self._config.learner.supervised_learning_rate * (1 - warmup.anneal * step / warmup.steps)
 
     async def _self_training(self) -> Step:
         """On the tasks of the RL that comes next."""

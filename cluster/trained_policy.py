@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 from cluster.curriculum import Curriculum, read_curriculum
 from cluster.errors import UsageError
 from cluster.frozen_model import GPU_MEMORY_SHARE, pick_device
+from cluster.lessons import teachers_times
 from cluster.metrics_log import read_rows
 from cluster.quiet import silence_telemetry
 from cluster.run_dir import RunDirectory
 from configs.loader import ConfigError, load_config
 from configs.schema import Config
 from hgemm.card import Card
+from hgemm.schedules import parse_schedule
 from reward.archive import Archive, ArchiveError
 from reward.tasks import HgemmTask
 from rollout.engine import is_adapter
-from rollout.strategies.search import Space, legal_space
+from rollout.strategies.search import Space
 
 if TYPE_CHECKING:
     from rollout.episodes import Episode
@@ -80,6 +82,11 @@ class TrainedPolicy:
         if self.run.archive_file.exists():
             with self._archive() as archive:
                 judged = max(judged, len(archive))
+        if (
+            self.config.warmup.teacher_shapes
+        ):  # It learnt from a whole recording, of which a replayed run judges a part.
+            recorded = teachers_times(self.config, self.curriculum).timings.values()
+            judged = sum(len(times.device_us) for times in recorded) + (0 if self.config.replay else judged)
         return {
             "run": str(self.run.path),
             "source": self.config.reward.source,
@@ -102,13 +109,14 @@ class TrainedPolicy:
         if device == "cpu" or importlib.util.find_spec("vllm") is None:
             rollout = replace(rollout, engine="transformers", tensor_parallel=1)
         # A replay's lines are all that a policy trained on it has ever been allowed to write.
-        learnt = {line for task in replay.tasks for line in replay.schedules(task)} if replay else None
-        space = only or (legal_space(card) if learnt else None)
+        learnt = {line for task in replay.tasks for line in replay.schedules(task)} if replay else set()
+        known = {line: each for line in sorted(learnt) if not (each := parse_schedule(line)).why_unbuildable(card)}
 
         def brief(task: HgemmTask) -> "Episode":
-            lines = tuple(map(str, space(task.gemm))) if space else None
-            if lines and learnt:
-                lines = tuple(line for line in lines if line in learnt) or lines
+            lines = tuple(line for line, each in known.items() if not each.why_unfit(task.gemm, card))
+            if only:
+                allowed = tuple(map(str, only(task.gemm)))
+                lines = tuple(sorted(set(lines) & set(allowed))) or allowed
             return replace(briefing.greedy(task), schedules=lines or None)
 
         with ExitStack() as stack:

@@ -56,12 +56,20 @@ class TasksConfig:
 @dataclass(frozen=True, kw_only=True)
 class WarmupConfig:
     steps: int = 60
-    """Supervised steps on random legal schedules, or starter kernels. They teach the form, and nothing about speed."""
+    """Supervised steps, by default on random legal schedules or starter kernels, which teach the form and not speed."""
     batch: int = 32
+    episodes: str | None = None
+    """A run whose best episodes are imitated instead: rejection fine-tuning."""
+    teacher_shapes: int = 0
+    """Imitates instead what a regression model of `reward.replay_file` suggests for this many random shapes."""
+    anneal: bool = False
+    """Over the warm-up, lowers its learning rate to nothing."""
 
     def __post_init__(self) -> None:
-        require_not_negative(self, "steps")
+        require_not_negative(self, "steps", "teacher_shapes")
         require_positive(self, "batch")
+        if self.episodes and self.teacher_shapes:
+            raise ValueError("episodes and teacher_shapes are two kinds of warm-up: choose one")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +106,7 @@ class TrainConfig:
 class RewardConfig:
     source: Literal["live", "replay"] = "live"
     replay_file: str | None = None
-    """Timings from `gemmsmith record`. By default those shipped, from an H100."""
+    """Timings from `gemmsmith record`, or the name of a shipped recording. By default `h100_replay`."""
     replicas: int = 1
     """With live rewards, each has a GPU."""
     judge: JudgeConfig = field(default_factory=JudgeConfig)
@@ -177,6 +185,8 @@ class Config:
             raise ValueError("operators have no schedules: general.steps needs rollout.form=source or edit")
         if self.general.steps and self.rollout.form == "edit" and (self.general.problems or self.general.test_problems):
             raise ValueError("a KernelBench problem has no starter kernel to edit: set rollout.form=source")
+        if self.warmup.teacher_shapes and self.rollout.form != "schedule":
+            raise ValueError("a teacher suggests schedules: warmup.teacher_shapes needs rollout.form=schedule")
         if self.uses_corpus and not self.corpus.dir:
             raise ValueError("pretrain.steps and train.references need corpus.dir: make one with `gemmsmith corpus`")
 

@@ -13,7 +13,7 @@ from reward.records import Candidate, Verdict
 from reward.tasks import HgemmTask, Task, task_from_key
 
 FORMAT_VERSION = 1
-SHIPPED = Path(__file__).parent / "data" / "h100_replay.json.gz"
+SHIPPED = {path.name.removesuffix(".json.gz"): path for path in (Path(__file__).parent / "data").glob("*.json.gz")}
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Replay:
 
     @classmethod
     def load(cls, path: Path | str | None = None) -> "Replay":
-        """Reads a recording, by default the shipped one from an H100. Raises `ValueError` if it cannot."""
-        path = Path(path or SHIPPED)
+        """Reads a recording, or a shipped one by its name. Raises `ValueError` if it cannot."""
+        path = SHIPPED.get(str(path or "h100_replay")) or Path(str(path))
         try:
             document = json.loads(gzip.decompress(path.read_bytes()))
             if document["version"] > FORMAT_VERSION:

@@ -17,6 +17,7 @@ from cluster.remote import DIR_KEY, NAME_KEY, Remote
 from configs.loader import to_yaml
 from configs.schema import Config
 from hgemm.shapes import read_shapes
+from reward.replay import SHIPPED
 
 MLFLOW_VARIABLES = tuple(f"MLFLOW_TRACKING_{name}" for name in ("URI", "USERNAME", "PASSWORD", "TOKEN"))
 CONFIG_FILE = "submitted.yaml"
@@ -84,11 +85,22 @@ def bundle_inputs(config: Config) -> dict[str, bytes]:
         _require_absolute("run.dir", config.run.dir, "it would be deleted with the job's working directory")
     if (model := config.policy.model) and (model.startswith(".") or Path(model).is_dir()):
         _require_absolute("policy.model", model, "a model is too large to upload")
+    folders = {
+        "corpus.dir": config.corpus.dir,
+        "warmup.episodes": config.warmup.episodes,
+        "general.problems": config.general.problems,
+        "general.test_problems": config.general.test_problems,
+    }
+    for key, folder in folders.items():
+        if folder:
+            _require_absolute(key, folder, "a folder is not uploaded")
     replay_file = config.reward.replay_file
+    if replay_file and replay_file not in SHIPPED:
+        replay_file = upload("reward.replay_file", replay_file)
     config = replace(
         config,
         tasks=replace(config.tasks, shapes=tuple(map(shapes, config.tasks.shapes))),
-        reward=replace(config.reward, replay_file=replay_file and upload("reward.replay_file", replay_file)),
+        reward=replace(config.reward, replay_file=replay_file),
         cluster=replace(config.cluster, address=None),
         tracking=replace(config.tracking, uri=None),
     )

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strategy", choices=["sweep", *strategy_options.STRATEGIES], default="sweep")
     parser.add_argument("--policy", metavar="RUN", help="for policy; with sweep, its kernels and answers take part")
     parser.add_argument("--family", choices=FAMILIES, action="append", help="search only this family; may be repeated")
+    parser.add_argument("--shared-kib", type=options.positive, help="the most shared memory a schedule may use")
     parser.add_argument("--budget", type=options.positive, help=f"measurements a shape, but for sweep ({_BUDGET})")
     parser.add_argument("--seed", type=int, default=0, help="of every strategy but sweep")
     parser.add_argument("--guesses", type=options.positive, default=24, help="schedules that sweep times at first")
@@ -62,8 +63,10 @@ def run(args: argparse.Namespace) -> int:
     table = earlier or Table(card)
     known = options.merged_tables(args.table, card) if args.table else table_for(card)
     known.entries |= table.entries
+    if args.shared_kib:
+        card = replace(card, shared_bytes=min(card.shared_bytes, args.shared_kib << 10))
     space = legal_space(card, args.family)
-    setting = Setting(card, space, bool(args.family), known, out.with_suffix(".transcripts"))
+    setting = Setting(card, space, bool(args.family or args.shared_kib), known, out.with_suffix(".transcripts"))
     fault = None
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # vLLM logs to standard output.
@@ -73,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
         judge = stack.enter_context(LiveJudge(workers=args.workers))
         admission = Admission(judge)
         if args.strategy == "sweep":
-            _sweep(judge, admission, gemms, known, from_run, _suggestions(policy, gemms, from_run, setting, args), args)
+            suggestions = _suggestions(policy, gemms, from_run, setting, args)
+            _sweep(judge, admission, gemms, setting, from_run, suggestions, args)
         else:
             entrant = (
                 strategy_options.policy_entrant("policy", policy, setting, args)
@@ -150,7 +154,7 @@ def _sweep(
     judge: LiveJudge,
     admission: Admission,
     gemms: list[Gemm],
-    table: Table,
+    setting: Setting,
     from_run: Mapping[Gemm, Nominee],
     suggestions: Suggestions,
     args: argparse.Namespace,
@@ -162,11 +166,11 @@ def _sweep(
         count = sum(len(schedules) for _, schedules in batches)
         options.note(f"timed {count} schedules on {len(batches)} shapes in {time.monotonic() - start:.0f} s")
 
-    seeds = {gemm: [schedule for _, schedule in table.nearby(gemm, 2)] for gemm in gemms}
+    seeds = {gemm: [schedule for _, schedule in setting.table.nearby(gemm, 2)] for gemm in gemms}
     for gemm, nominees in suggestions.items():
         seeds[gemm] += [nominee.kernel for nominee in nominees if isinstance(nominee.kernel, Schedule)]
-    sweep = Sweep(judge.card, screen, args.guesses, args.family)
-    sweep.start(gemms, _known_schedules(table, from_run), seeds)
+    sweep = Sweep(setting.card, screen, args.guesses, args.family)
+    sweep.start(gemms, _known_schedules(setting.table, from_run), seeds)
     for _ in range(args.rounds):
         sweep.improve()
     sweep.specialise()

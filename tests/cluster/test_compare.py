@@ -205,3 +205,16 @@ def test_tune_keeps_what_an_agent_found_before_its_endpoint_failed(flaws, tmp_pa
     assert report["tuned"] == 1 and "no credit" in errors
     assert str(Table.load(tmp_path / "table.json").entries[GEMM].kernel) == LINES[0]
     assert LINES[0] in (tmp_path / "table.transcripts" / f"agent_{GEMM.shape}_seed0.md").read_text()
+
+
+def test_tune_keeps_within_another_cards_shared_memory(flaws, tmp_path, capsys, monkeypatch):
+    small, large = (parse_schedule(f"portable m=64 n=64 k=64 warps=4 split=1 group=1 stages={n}") for n in (2, 6))
+    monkeypatch.setattr("rollout.strategies.sweep.draw_schedule", lambda *_: small)
+    monkeypatch.setattr("cluster.commands.tune._known_schedules", lambda *_: [large])
+    timed = []
+    monkeypatch.setattr(
+        "reward.judge.LiveJudge.screen", lambda _, batches: timed.extend(batches) or [{}] * len(batches)
+    )
+    arguments = ["--family", "portable", "--shared-kib", 48, "--rounds", 0, "--out", tmp_path / "table.json"]
+    command(capsys, "tune", "--shapes", GEMM.shape, *arguments, status=1)
+    assert [schedules for _, schedules in timed] == [[small]]

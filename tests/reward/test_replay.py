@@ -10,7 +10,7 @@ from reward.replay import SHIPPED, Replay
 
 def test_the_shipped_replay_is_large_enough_and_legal():
     replay = Replay.load()
-    assert SHIPPED.stat().st_size < 2_000_000
+    assert sum(path.stat().st_size for path in SHIPPED.values()) < 2_000_000
     assert "H100" in replay.card.name
     assert len(replay.tasks) >= 64
     for task in replay.tasks:

@@ -1,0 +1,85 @@
+"""What a warm-up may teach beyond the answer's form: an earlier run's good episodes, or a teacher's schedules."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+
+from cluster.curriculum import Curriculum, load_replay
+from cluster.errors import UsageError
+from cluster.good_episodes import GoodEpisode, read_good_episodes
+from cluster.run_dir import RunDirectory
+from configs.schema import Config
+from hgemm.gemm import Gemm
+from hgemm.schedules import parse_schedule
+from hgemm.shapes import draw_shapes, read_shapes
+from reward.replay import Replay
+from reward.tasks import HgemmTask, Task
+from rollout.chat import Chat
+
+_SHAPES_AT_ONCE = 50
+_LINES_A_SHAPE = 32
+
+
+def episodes_to_imitate(config: Config, curriculum: Curriculum) -> list[GoodEpisode]:
+    source = RunDirectory.find(str(config.warmup.episodes))
+    held_out: Sequence[Task] = (*curriculum.held_out, *curriculum.general.held_out, *curriculum.general.test)
+    if not (episodes := read_good_episodes(source.episodes_file, {task.key for task in held_out})):
+        raise UsageError(f"warmup.episodes: {source.path} has no correct episode outside this run's held-out tasks")
+    return episodes
+
+
+def check_episodes(episodes: list[GoodEpisode], chat: Chat, context_tokens: int) -> None:
+    """They are kept as tokens, which mean nothing to another tokenizer."""
+    for episode in episodes:
+        answer = episode.turns[-1][1]
+        if max(answer) >= len(chat.tokenizer) or chat.decode_answer(answer) != episode.answer:
+            raise UsageError("warmup.episodes: that run's policy has another tokenizer: start from the same model")
+        if (longest := max(len(prompt) + len(answer) for prompt, answer in episode.turns)) > context_tokens:
+            raise UsageError(f"warmup.episodes: a turn takes {longest} tokens: raise policy.context_tokens to that")
+
+
+def teachers_times(config: Config, curriculum: Curriculum) -> Replay:
+    """The replay's times for this run's kind of product, less those of its held-out shapes."""
+    replay, model = curriculum.replay or load_replay(config.reward.replay_file), curriculum.training[0].gemm
+    timings = {
+        task: recorded
+        for task, recorded in replay.timings.items()
+        if task not in curriculum.held_out and task.gemm == _like(model, task.gemm)
+    }
+    if not timings:
+        raise UsageError("warmup.teacher_shapes: reward.replay_file holds no times for this dtype and layout")
+    return Replay(replay.card, timings)
+
+
+async def taught_schedules(
+    config: Config, curriculum: Curriculum, progress: Callable[[int, int], None]
+) -> dict[Task, list[str]]:
+    """Lines for random shapes, each about as often as the teacher favours it. No shape is held out or in a suite."""
+    from rollout.teacher import Teacher
+
+    replay, parse, rng = teachers_times(config, curriculum), cache(parse_schedule), random.Random(config.train.seed)
+    times_us = {
+        task.gemm: {parse(line): us for line, us in recorded.device_us.items()}
+        for task, recorded in replay.timings.items()
+    }
+    teacher = await asyncio.to_thread(Teacher, replay.card, times_us)
+    taken = [*read_shapes(["test", "validation"]), *(_like(Gemm(1, 1, 1), task.gemm) for task in curriculum.held_out)]
+    shapes = draw_shapes(config.warmup.teacher_shapes, rng, max(gemm.volume for gemm in times_us), taken)
+    gemms = [_like(curriculum.training[0].gemm, shape) for shape in shapes]
+
+    def ask(batch: list[Gemm]) -> dict[Task, list[str]]:
+        suggested = {gemm: teacher.suggest(gemm, _LINES_A_SHAPE, rng) for gemm in batch}
+        return {HgemmTask(gemm): list(map(str, schedules)) for gemm, schedules in suggested.items() if schedules}
+
+    taught: dict[Task, list[str]] = {}
+    for first in range(0, len(gemms), _SHAPES_AT_ONCE):
+        taught |= await asyncio.to_thread(ask, gemms[first : first + _SHAPES_AT_ONCE])
+        progress(min(first + _SHAPES_AT_ONCE, len(gemms)), len(gemms))
+    return taught
+
+
+def _like(model: Gemm, shape: Gemm) -> Gemm:
+    """That shape, with the model's types and layout."""
+    return replace(model, m=shape.m, n=shape.n, k=shape.k)
