@@ -28,6 +28,7 @@ COMMANDS = {
     "export": "package tuned kernels as a wheel, .cu files or flashinfer-bench solutions",
     "bench": "time hgemm beside the baselines",
     "record": "record timings on a GPU, for replay without one",
+    "fit": "teach a table to choose kernels for shapes that were never tuned",
 }
 
 

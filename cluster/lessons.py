@@ -2,9 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 from cluster.curriculum import Curriculum, load_replay
 from cluster.errors import UsageError
@@ -12,7 +11,7 @@ from cluster.good_episodes import GoodEpisode, read_good_episodes
 from cluster.run_dir import RunDirectory
 from configs.schema import Config
 from hgemm.gemm import Gemm
-from hgemm.schedules import parse_schedule
+from hgemm.schedules import Schedule
 from hgemm.shapes import draw_shapes, read_shapes
 from reward.replay import Replay
 from reward.tasks import HgemmTask, Task
@@ -20,6 +19,7 @@ from rollout.chat import Chat
 
 _SHAPES_AT_ONCE = 50
 _LINES_A_SHAPE = 32
+_SHARPNESS = 50  # A schedule that looks 2% slower than another is taught 1/e times as often.
 
 
 def episodes_to_imitate(config: Config, curriculum: Curriculum) -> list[GoodEpisode]:
@@ -56,28 +56,32 @@ def teachers_times(config: Config, curriculum: Curriculum) -> Replay:
 async def taught_schedules(
     config: Config, curriculum: Curriculum, progress: Callable[[int, int], None]
 ) -> dict[Task, list[str]]:
-    """Lines for random shapes, each about as often as the teacher favours it. No shape is held out or in a suite."""
-    from rollout.teacher import Teacher
+    """Lines for random shapes, from a predictor fitted to the replay. No shape is held out, or kept for testing.
 
-    replay, parse, rng = teachers_times(config, curriculum), cache(parse_schedule), random.Random(config.train.seed)
-    times_us = {
-        task.gemm: {parse(line): us for line, us in recorded.device_us.items()}
-        for task, recorded in replay.timings.items()
-    }
-    teacher = await asyncio.to_thread(Teacher, replay.card, times_us)
+    Hundreds of measured shapes are too few to learn tile arithmetic from. The predictor has it among its features.
+    """
+    from reward.fitting import fit_predictor
+
+    replay, rng = teachers_times(config, curriculum), random.Random(config.train.seed)
+    teacher = await asyncio.to_thread(fit_predictor, replay.card, replay.timings)
     taken = [*read_shapes(["test", "validation"]), *(_like(Gemm(1, 1, 1), task.gemm) for task in curriculum.held_out)]
-    shapes = draw_shapes(config.warmup.teacher_shapes, rng, max(gemm.volume for gemm in times_us), taken)
+    shapes = draw_shapes(config.warmup.teacher_shapes, rng, max(task.gemm.volume for task in replay.tasks), taken)
     gemms = [_like(curriculum.training[0].gemm, shape) for shape in shapes]
 
     def ask(batch: list[Gemm]) -> dict[Task, list[str]]:
-        suggested = {gemm: teacher.suggest(gemm, _LINES_A_SHAPE, rng) for gemm in batch}
-        return {HgemmTask(gemm): list(map(str, schedules)) for gemm, schedules in suggested.items() if schedules}
+        return {HgemmTask(gemm): _favourites(found, rng) for gemm in batch if (found := teacher.schedules_us(gemm))}
 
     taught: dict[Task, list[str]] = {}
     for first in range(0, len(gemms), _SHAPES_AT_ONCE):
         taught |= await asyncio.to_thread(ask, gemms[first : first + _SHAPES_AT_ONCE])
         progress(min(first + _SHAPES_AT_ONCE, len(gemms)), len(gemms))
     return taught
+
+
+def _favourites(times_us: Mapping[Schedule, float], rng: random.Random) -> list[str]:
+    best_us = min(times_us.values())
+    weights = [(best_us / us) ** _SHARPNESS for us in times_us.values()]
+    return list(map(str, rng.choices(list(times_us), weights, k=_LINES_A_SHAPE)))
 
 
 def _like(model: Gemm, shape: Gemm) -> Gemm:

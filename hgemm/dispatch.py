@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
@@ -55,8 +55,8 @@ def _no_native_route(a: torch.Tensor, b: torch.Tensor, transposed: bool) -> torc
     return None
 
 
-run_native: Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | None] = _no_native_route
-"""The product, if the native launcher is built and knows this arrangement of tensors."""
+run_native: Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | Literal[False] | None] = _no_native_route
+"""The product, if the native launcher is built and knows this arrangement of tensors. False leaves it to PyTorch."""
 
 
 def multiply(
@@ -83,6 +83,8 @@ def multiply(
         route: Route | None = thread.routes[key]
     except KeyError:
         route = thread.routes[key] = _route(a, b.t() if transposed and b.dim() == 2 else b, device)
+    if route is None and plain:
+        _teach_native(a, b, transposed, None)
     if route is None or (out is not None and not _can_hold(out, route.shape, a, b)):
         return None
     c = a.new_empty(route.shape) if out is None else out
@@ -116,20 +118,27 @@ def _bind(kernel: Kernel, a: torch.Tensor) -> "BoundCall":
     return BoundCall(kernel.plan, kernel.functions, (placeholder, placeholder, placeholder, placeholder))
 
 
-def _teach_native(a: torch.Tensor, b: torch.Tensor, transposed: bool, route: Route) -> None:
+def _teach_native(a: torch.Tensor, b: torch.Tensor, transposed: bool, route: Route | None) -> None:
     """It cannot see which type autocast wants, and does not clear workspaces, so those cases stay in Python."""
     global run_native
-    if (launcher := native.load()) is None or route.kernel.plan.zeroed_bytes or torch.is_autocast_enabled("cuda"):
+    if (
+        (launcher := native.load()) is None
+        or (route and route.kernel.plan.zeroed_bytes)
+        or torch.is_autocast_enabled("cuda")
+    ):
         return
     if not launcher.lacks(a, b, transposed):
         return
-    from hgemm.launcher import hot_calls
-
     if launcher.count() > _MAX_ROUTES:
         launcher.clear()
-    launcher.connect(*(ctypes.cast(function, ctypes.c_void_p).value for function in hot_calls()), _current_stream)
-    call = _bind(route.kernel, a)
-    launcher.add(a, b, transposed, call, route.shape, route.workspace_bytes, *call.raw())
+    if route is None:
+        launcher.add(a, b, transposed, None, (), 0, [], [])
+    else:
+        from hgemm.launcher import hot_calls
+
+        launcher.connect(*(ctypes.cast(each, ctypes.c_void_p).value for each in hot_calls()), _current_stream)
+        call = _bind(route.kernel, a)
+        launcher.add(a, b, transposed, call, route.shape, route.workspace_bytes, *call.raw())
     run_native = launcher.run
 
 

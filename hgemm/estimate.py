@@ -3,14 +3,21 @@
 from hgemm.card import Card
 from hgemm.families.base import Schedule, cdiv
 from hgemm.gemm import ELEMENT_BYTES, Gemm
+from hgemm.roofline import roofline_us
 
 # These, and the families' own constants, were fitted to timings on an H100.
+_LIBRARY_START_US, _LIBRARY_OVER_ROOFLINE = 2.4, 1.3
 _CLUSTER_US = 0.2
 _ROUND_TRIP_US = 0.7
 _OVERLAP = 2.3
 _SUSTAINED_CLOCK = 0.85  # of the boost clock
 _SUSTAINED_BANDWIDTH = 0.9
 _WIDE_CLUSTER_SMS = 0.92  # The share of SMs that clusters of over two blocks can fill.
+
+
+def rough_us(gemm: Gemm, card: Card) -> float:
+    """What a good library takes, smoothed over all tiles and waves."""
+    return _LIBRARY_START_US + _LIBRARY_OVER_ROOFLINE * roofline_us(gemm, card)
 
 
 def estimate_us(schedule: Schedule, gemm: Gemm, card: Card) -> float:

@@ -58,8 +58,8 @@ def _is_plain(a: Tensor, b: Tensor) -> bool:
 def _product(a: Tensor, b: Tensor, transposed: bool, out: Tensor | None) -> Tensor | None:
     if is_compiling():
         return _through_operator(a, b, transposed) if out is None and _autocast_agrees(a) else None
-    if out is None and (product := dispatch.run_native(a, b, transposed)) is not None:
-        return product
+    if out is None and (warm := dispatch.run_native(a, b, transposed)) is not None:
+        return None if warm is False else warm
     if not _is_plain(a, b):
         return None
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():

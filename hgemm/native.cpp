@@ -24,7 +24,7 @@ constexpr Word kAlignment = 16;
 // Sizes, strides, types and devices, and every switch by which PyTorch might treat the product specially.
 using Key = std::array<int64_t, 2 * (2 * kMaxRank + 4) + 3>;
 
-// The addresses point into a `BoundCall`, which `owner` keeps alive.
+// The addresses point into a `BoundCall`, which `owner` keeps alive. With no launches, the product is PyTorch's.
 struct Route {
   py::object owner;
   std::vector<int64_t> shape;
@@ -63,7 +63,7 @@ bool make_key(PyObject* a, PyObject* b, bool transposed, Key& key) {
   return true;
 }
 
-// (a, b, transposed) -> the product, or None if it is Python's to do.
+// (a, b, transposed) -> the product, False if it is PyTorch's to do, or None if Python must decide.
 PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   Key key;
@@ -71,6 +71,7 @@ PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const auto found = state().routes.find(key);
   if (found == state().routes.end()) Py_RETURN_NONE;
   const Route& route = found->second;
+  if (route.launches.empty()) Py_RETURN_FALSE;
   const at::Tensor &a = THPVariable_Unpack(arguments[0]), &b = THPVariable_Unpack(arguments[1]);
   const Word a_at = Word(a.const_data_ptr()), b_at = Word(b.const_data_ptr());
   if ((a_at | b_at) % kAlignment) Py_RETURN_NONE;

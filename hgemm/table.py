@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from hgemm.card import Card
 from hgemm.files import publish
 from hgemm.gemm import Gemm
+from hgemm.predictor import Predictor
 from hgemm.schedules import Schedule, parse_schedule
 
 FORMAT_VERSION = 1
@@ -44,6 +45,8 @@ def distance(first: Gemm, second: Gemm) -> float:
 class Table:
     card: Card
     entries: dict[Gemm, Entry] = field(default_factory=dict)
+    predictor: Predictor | None = None
+    """For the products that have no entry."""
 
     def offer(self, gemm: Gemm, entry: Entry) -> None:
         """Keeps whichever kernel did better against its own measurement of the baseline."""
@@ -68,7 +71,8 @@ class Table:
         """JSON with one entry a line, so that tables compare well."""
         rows = ",\n".join(json.dumps(_entry_to_json(gemm, self.entries[gemm])) for gemm in sorted(self.entries))
         head = f'"version": {FORMAT_VERSION}, "card": {json.dumps(asdict(self.card))}'
-        return f'{{{head}, "entries": [\n{rows}\n]}}\n'.encode()
+        tail = f',\n"predictor": {json.dumps(self.predictor.to_json())}' if self.predictor else ""
+        return f'{{{head}, "entries": [\n{rows}\n]{tail}}}\n'.encode()
 
     def save(self, path: Path | str) -> None:
         publish(Path(path), self.to_bytes())
@@ -80,7 +84,10 @@ class Table:
             document = json.loads(Path(path).read_bytes())
             if document["version"] > FORMAT_VERSION:
                 raise ValueError(f"its format is version {document['version']}, newer than {FORMAT_VERSION}: upgrade")
-            return cls(Card(**document["card"]), dict(map(_entry_from_json, document["entries"])))
+            card, entries = Card(**document["card"]), dict(map(_entry_from_json, document["entries"]))
+            return cls(
+                card, entries, Predictor.from_json(card, document["predictor"]) if "predictor" in document else None
+            )
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot read the table {path}: {error}") from None
         except (LookupError, TypeError, AttributeError) as error:
@@ -93,6 +100,7 @@ def table_for(card: Card, paths: Iterable[Path | str] = ()) -> Table:
     for table in map(Table.load, [*sorted(SHIPPED_TABLES.glob("*.json")), *paths]):
         if table.card.name == card.name:
             merged.entries |= table.entries
+            merged.predictor = table.predictor or merged.predictor
     return merged
 
 

@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"these were tuned on different cards ({', '.join(sorted(cards))}): export each by itself")
     merged = Table(tables[0].card)
     for table in tables:
+        merged.predictor = table.predictor or merged.predictor
         for gemm, entry in table.entries.items():
             merged.offer(gemm, entry)
     if not merged.entries:

@@ -12,7 +12,7 @@ from hgemm.gemm import Gemm
 from hgemm.shapes import draw_shapes, read_shapes
 from hgemm.table import table_for
 from reward.judge import LiveJudge
-from reward.replay import Recorded, Replay
+from reward.replay import Replay
 from reward.tasks import HgemmTask
 
 _CONFIG = JudgeConfig(confirm_calls=9, short_confirm_calls=9, promising_speedup=0.9)
@@ -27,22 +27,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--search", action="store_true", help="time what a search tries on each shape, with no checks")
     parser.add_argument("--table", type=Path, action="append", default=[], help="a table to take good schedules from")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("replay.json.gz"))
+    parser.add_argument("--out", type=Path, default=Path("replay.json.gz"), help="made, or added to")
 
 
 def run(args: argparse.Namespace) -> int:
     rng = random.Random(args.seed)
     gemms, out = _shapes(args, rng), options.writable(args.out)
-    timings: dict[HgemmTask, Recorded] = {}
+    with options.as_usage_errors():
+        earlier = Replay.load(out) if out.exists() else None
+    timings = dict(earlier.timings) if earlier else {}
+    gemms = [gemm for gemm in gemms if HgemmTask(gemm) not in timings]
     with options.as_run_errors(), LiveJudge(_CONFIG) as judge:
+        if earlier and earlier.card.name != judge.card.name:
+            raise UsageError(f"{out} is from {earlier.card.name}, and this is {judge.card.name}: choose another --out")
         with options.as_usage_errors():
             table = table_for(judge.card, args.table)
         for batch in (record_search if args.search else record_pool)(judge, gemms, table, args.schedules, rng):
             timings |= batch
             Replay(judge.card, timings).save(out)
-            options.note(f"{len(timings)} of {len(gemms)} shapes are in {out}")
+            options.note(f"{len(timings)} shapes are in {out}")
     count = sum(len(recorded.device_us) for recorded in timings.values())
-    print(f"Recorded {count} times on {len(timings)} shapes on {judge.card.name} in {out}")
+    print(f"{out} holds {count} times on {len(timings)} shapes, from {judge.card.name}")
     return 0
 
 

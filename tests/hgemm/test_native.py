@@ -59,6 +59,14 @@ def test_a_known_arrangement_launches_on_its_own_tensors(rig):
         assert extension.run(a, torch.nn.Parameter(b), False) is not None
 
 
+def test_a_product_that_python_declined_is_declined_at_once(rig):
+    extension, launches = rig
+    a, b = torch.ones(7, 8), torch.ones(8, 3)
+    extension.add(a, b, False, None, (), 0, [], [])
+    assert extension.run(a, b, False) is False
+    assert not launches
+
+
 def test_anything_else_is_left_to_python(rig):
     extension, launches = rig
     a, b = torch.ones(5, 8), torch.ones(8, 3)

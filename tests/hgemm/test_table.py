@@ -54,10 +54,15 @@ def test_the_better_kernel_is_kept():
 def test_choosing():
     assert choose(TUNED, table(baseline_us=4)).kernel == SCHEDULE
     assert choose(Gemm(5, 5, 5), table()).kernel == "// é\n"
-    near = Gemm(2000, 1024, 1000)
+    near = Gemm(2000, 1024, 960)
     assert (choose(near, table()).kernel.m, choose(near, table()).kernel.fixed) == (128, 0)
     assert choose(near, table(baseline_us=4)).fallback
-    for gemm, words in [(Gemm(2048, 1024, 1023), "multiple of 8"), (Gemm(8, 8, 8), "no tuned shape is near")]:
+    assert choose(Gemm(2048, 1024, 1024, "bf16"), table()).kernel == SCHEDULE
+    for gemm, words in [
+        (Gemm(2048, 1024, 1023), "multiple of 8"),
+        (Gemm(2048, 1024, 1000), "multiple of 64"),
+        (Gemm(8, 8, 8), "no tuned shape is near"),
+    ]:
         assert choose(gemm, table()).fallback
         assert words in choose(gemm, table()).reason
     assert "no table for NVIDIA A100" in str(choose(TUNED, Table(CARDS["a100"])))
