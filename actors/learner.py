@@ -94,12 +94,12 @@ class LearnerActor(Worker):
         self._tasks, self._schedules, self._starters = tasks, schedules, starters
 
     def warmup_step(self, seed: int, learning_rate: float) -> StepReport:
-        count = self._config.warmup.batch
+        count, exemplars = self._config.warmup.batch, self._config.train.exemplars
         try:
             if self._starters is None:
-                examples = warmup_examples(self._prompter, self._tasks, count, seed, self._schedules)
+                examples = warmup_examples(self._prompter, self._tasks, count, seed, self._schedules, exemplars)
             else:
-                examples = kernel_examples(self._prompter, self._starters, count, seed, self._config.train.exemplars)
+                examples = kernel_examples(self._prompter, self._starters, count, seed, exemplars)
         except ValueError as error:
             raise SetupError(str(error)) from error
         return self.supervised_step(_samples(examples), learning_rate)

@@ -68,7 +68,8 @@ class Network:
         for weights, biases in self.layers[:-1]:
             values = np.maximum(values @ weights + biases, 0)
         weights, biases = self.layers[-1]
-        return np.exp(features[:, 0] + (values @ weights + biases)[:, 0])
+        times_us: Array = np.exp(features[:, 0] + (values @ weights + biases)[:, 0])
+        return times_us
 
     def to_json(self) -> dict[str, Any]:
         layers = [[part.round(4).tolist() for part in layer] for layer in self.layers]

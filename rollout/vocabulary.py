@@ -11,18 +11,25 @@ from hgemm.schedules import FAMILIES
 
 END = "<|end|>"
 ANSWER = "<|answer|>"
+EXAMPLE, TRIED = "\nexample ", "\ntried "
 
 # For each size in a prompt: how many leading bits are kept, and the exponent above which all are alike.
 # The area of C has a word of its own because it decides how many tiles there are.
 _SIZES = {"M": (4, 20), "N": (4, 20), "K": (4, 20), "MN": (3, 36)}
-_ALIGNMENT = 8
+_ALIGNMENT = 64  # Rows that straddle cache lines want other schedules.
+_SPEED_STEPS, _TOP_SPEED = 25, 2
 
 
 def describe(gemm: Gemm) -> str:
-    """A product in six tokens, such as `fp16/tn/fp32 M~104 N~4096 K~12288 MN~458752 aligned~8`."""
+    """A product in seven tokens, such as `fp16/tn/fp32 M~104 N~4096 K~12288 MN~458752 64|N 8|K`."""
     sizes = {"M": gemm.m, "N": gemm.n, "K": gemm.k, "MN": gemm.m * gemm.n}
     words = "".join(f" {name}~{_round_up(size, *_SIZES[name])}" for name, size in sizes.items())
-    return f"{gemm.dtype}/{gemm.layout}/{gemm.accumulator}{words} aligned~{math.gcd(gemm.n, gemm.k, _ALIGNMENT)}"
+    divisors = f" {math.gcd(gemm.n, _ALIGNMENT)}|N {math.gcd(gemm.k, _ALIGNMENT)}|K"
+    return f"{gemm.dtype}/{gemm.layout}/{gemm.accumulator}{words}{divisors}"
+
+
+def speed_word(speedup: float) -> str:
+    return f" speed~{round(min(speedup, _TOP_SPEED) * _SPEED_STEPS) / _SPEED_STEPS:.2f}"
 
 
 @cache
@@ -45,7 +52,8 @@ def build_tokenizer(texts: Iterable[str], merges: int, phrase_characters: int = 
 
     kinds = itertools.product(get_args(Dtype), get_args(Layout), get_args(Accumulator))
     words = ["/".join(kind) for kind in kinds]
-    words += [f" aligned~{1 << shift}" for shift in range(_ALIGNMENT.bit_length())]
+    words += [f" {1 << shift}|{side}" for side in "NK" for shift in range(_ALIGNMENT.bit_length())]
+    words += [EXAMPLE, TRIED, *(speed_word(step / _SPEED_STEPS) for step in range(_TOP_SPEED * _SPEED_STEPS + 1))]
     words += [word for family in size_words().values() for word in family]
     for name, family in FAMILIES.items():
         words += [name, *(f" {key}={value}" for key, values in family.CHOICES.items() for value in values)]

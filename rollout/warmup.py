@@ -1,4 +1,4 @@
-"""Supervised examples that teach the answer's format, and nothing about speed."""
+"""The warm-up's supervised examples."""
 
 import itertools
 import random
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from hgemm.card import Card
 from hgemm.schedules import Schedule, draw_schedule, parse_schedule
+from reward.records import Candidate, Verdict
 from reward.tasks import Task, product_of
 from rollout.edits import edits_between
-from rollout.episodes import Episode, Exemplar
+from rollout.engine import Completion
+from rollout.episodes import Episode, Exemplar, Turn
 from rollout.prompts import Prompter
 from rollout.starters import outline
 from rollout.wording import fenced
@@ -27,8 +29,12 @@ def warmup_examples(
     count: int,
     seed: int,
     schedules: Mapping[Task, Sequence[str]] | None = None,
+    exemplars: int = 0,
 ) -> list[Example]:
     """`schedule` answers: legal schedules drawn at random, or from each task's lines in `schedules`.
+
+    Where RL's prompts will show exemplars or earlier turns, these show other such draws, with random scores. The
+    answer repeats none of its earlier turns.
 
     Give each step its own seed. The prompter is `Prompter.load(base, policy, rollout, card)`, or a sampler's.
     """
@@ -38,8 +44,17 @@ def warmup_examples(
     prompts, answers = [], []
     for task in rng.choices(tasks, k=count):
         lines = None if schedules is None else schedules.get(task, ())
-        answers.append(str(_draw(task, prompter.card, lines, rng)))
-        prompts.append(prompter.prompt(Episode(task=task, seed=seed)).token_ids)
+        turns = rng.randrange(prompter.config.turns) if prompter.config.turns > 1 else 0
+        *earlier, answer = dict.fromkeys(_draw(task, prompter.card, lines, rng) for _ in range(turns + 1))
+        shown = [_draw(task, prompter.card, lines, rng) for _ in range(rng.randint(0, exemplars) if exemplars else 0)]
+        episode = Episode(
+            task=task,
+            seed=seed,
+            exemplars=tuple(_scored(each, rng) for each in shown),
+            turns=tuple(_turn(_scored(each, rng)) for each in earlier),
+        )
+        answers.append(str(answer))
+        prompts.append(prompter.prompt(episode).token_ids)
     return _examples(prompter, prompts, answers)
 
 
@@ -84,6 +99,15 @@ def _draw(task: Task, card: Card, lines: Sequence[str] | None, rng: random.Rando
     if not lines:
         raise ValueError(f"no schedules were given for {task.key}: give some, or leave the task out")
     return parse_schedule(rng.choice(lines))
+
+
+def _scored(schedule: Schedule, rng: random.Random) -> Exemplar:
+    return Exemplar(Candidate("", str(schedule)), Verdict("ok", "", 10.0, rng.uniform(5.0, 15.0)))
+
+
+def _turn(answer: Exemplar) -> Turn:
+    nothing = Completion(token_ids=(), logprobs=(), allowed=None, temperature=1.0, cut_off=False, policy_version=0)
+    return Turn(prompt_ids=(), completion=nothing, answer="", candidate=answer.candidate, verdict=answer.verdict)
 
 
 def _siblings(kernels: Sequence[Exemplar]) -> list[tuple[Exemplar, Exemplar]]:

@@ -10,7 +10,7 @@ from reward.records import Verdict
 from reward.tasks import HgemmTask, Task
 from rollout.corpus.store import Piece
 from rollout.episodes import Exemplar, Turn
-from rollout.vocabulary import describe
+from rollout.vocabulary import EXAMPLE, TRIED, describe, speed_word
 
 MAX_QUOTED_CHARACTERS = 600
 
@@ -61,7 +61,15 @@ def full_prompt(task: Task, card: Card, config: RolloutConfig, context: Context)
 def compact_prompt(task: Task, form: Form, context: Context) -> str:
     """A model trained from nothing learns the instructions from its warm-up, so it is given none."""
     subject = describe(task.gemm) if isinstance(task, HgemmTask) else task.name if task.operators else task.statement
-    return "\n".join([subject, *_shown(form, context)])
+    if form != "schedule":
+        return "\n".join([subject, *_shown(form, context)])
+    seen = [(EXAMPLE, each.candidate, each.verdict) for each in context.exemplars]
+    seen += [(TRIED, turn.candidate, turn.verdict) for turn in context.turns]
+    lines = (
+        f"{kind}{(candidate and candidate.schedule) or ''}{speed_word((verdict and verdict.speedup) or 0.0)}"
+        for kind, candidate, verdict in seen
+    )
+    return "\n".join([subject + "".join(lines), *map(_reference, context.references)])
 
 
 def pretraining_prompt(piece: Piece, references: Sequence[Piece]) -> str:

@@ -42,7 +42,6 @@ def test_most_run_our_kernels_and_are_level_with_pytorch(tmp_path):
     options = ["--clock", "device", "offline", "--baselines", "torch", "cublaslt_tuned", "--out", str(out)]
     assert main(["bench", "--shapes", *shapes, *options]) == 0
     lines = summarise(read_rows(out))
-    print(out.read_text())
     for line in (line for line in lines if (line["baseline"], line["class"]) == ("torch", "all")):
         assert line["fallbacks"] <= len(SHAPES) / 2, format_summary(lines)
         assert line["geometric_mean"] >= 1, format_summary(lines)
