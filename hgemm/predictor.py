@@ -51,7 +51,7 @@ def schedule_features(schedules: Sequence[Schedule], gemm: Gemm, card: Card) -> 
     return np.array(rows)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Network:
     """From features to a time: the first feature plus a ReLU network's correction, as logarithms."""
 
@@ -81,7 +81,7 @@ class Network:
         return cls(np.array(fields["low"]), np.array(fields["high"]), layers)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Predictor:
     card: Card
     layout: str

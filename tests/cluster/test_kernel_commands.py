@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ from hgemm.card import H100, gpu_count
 from hgemm.gemm import Gemm
 from hgemm.schedules import parse_schedule
 from hgemm.table import Entry, Table
+from reward.fitting import fit_predictor
 from tests.reward.suite import CASES
 
 SCHEDULE = "portable m=64 n=64 k=32 warps=4 split=1 group=1 stages=3"
@@ -143,3 +145,16 @@ def test_bench_rows_and_their_summary(tmp_path):
     path.write_text("other,columns\n")
     with pytest.raises(ValueError, match="choose another --out"):
         read_rows(path)
+
+
+def test_fit_adds_a_predictor_that_export_keeps(table, tmp_path, capsys, monkeypatch):
+    assert main(["fit", "h100_replay", "--table", table]) == 2
+    assert "record at least" in capsys.readouterr().err
+    monkeypatch.setattr("cluster.commands.fit._LEAST_SHAPES", 1)
+    monkeypatch.setattr("reward.fitting.fit_predictor", partial(fit_predictor, steps=40))
+    before = Table.load(table)
+    assert main(["fit", "h100_validation", "--table", table]) == 0
+    assert main(["export", table, "--format", "table", "--out", str(tmp_path / "out")]) == 0
+    after = Table.load(tmp_path / "out" / "table.json")
+    assert after.entries == before.entries
+    assert after.predictor.covers(Gemm(64, 64, 64)) and len(after.predictor.repertoire) > 50

@@ -151,7 +151,7 @@ def test_a_chat_template_is_used_where_there_is_one(small_base):
     tokenizer = AutoTokenizer.from_pretrained(small_base)
     tokenizer.chat_template = "[user]{{ messages[0].content }}{% if add_generation_prompt %}[bot]{% endif %}"
     prompt = Prompter(tokenizer, RolloutConfig(), H100, 4096).prompt(Episode(task=TASK, seed=0))
-    assert tokenizer.decode(prompt.token_ids) == "[user]fp16/tn/fp32 M~104 N~4096 K~11264 MN~458752 aligned~8[bot]"
+    assert tokenizer.decode(prompt.token_ids) == "[user]fp16/tn/fp32 M~104 N~4096 K~11264 MN~458752 64|N 64|K[bot]"
 
 
 def test_warm_up_answers_read_back_as_legal_schedules_of_every_family(tokenizer):
