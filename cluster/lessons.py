@@ -17,6 +17,7 @@ from reward.replay import Replay
 from reward.tasks import HgemmTask, Task
 from rollout.chat import Chat
 
+_TEACHER = {"width": 128, "schedules": 1000, "steps": 16000}  # Larger than a table's, as no call waits for it.
 _SHAPES_AT_ONCE = 50
 _LINES_A_SHAPE = 32
 _SHARPNESS = 50  # A schedule that looks 2% slower than another is taught 1/e times as often.
@@ -63,7 +64,7 @@ async def taught_schedules(
     from reward.fitting import fit_predictor
 
     replay, rng = teachers_times(config, curriculum), random.Random(config.train.seed)
-    teacher = await asyncio.to_thread(fit_predictor, replay.card, replay.timings)
+    teacher = await asyncio.to_thread(fit_predictor, replay.card, replay.timings, **_TEACHER)
     taken = [*read_shapes(["test", "validation"]), *(_like(Gemm(1, 1, 1), task.gemm) for task in curriculum.held_out)]
     shapes = draw_shapes(config.warmup.teacher_shapes, rng, max(task.gemm.volume for task in replay.tasks), taken)
     gemms = [_like(curriculum.training[0].gemm, shape) for shape in shapes]

@@ -16,13 +16,14 @@ from reward.replay import Recorded
 from reward.tasks import HgemmTask
 
 _NEAR_BEST = 1.02
-_MOST_SCHEDULES = 500  # A shape's first call pays some 20 us for each.
 _BATCH = 512
 _OUTLIER = 0.05  # An error of the logarithm beyond this counts linearly.
 
 
-def fit_predictor(card: Card, timings: Mapping[HgemmTask, Recorded], steps: int = 8000) -> Predictor:
-    """The tasks share one layout."""
+def fit_predictor(
+    card: Card, timings: Mapping[HgemmTask, Recorded], *, width: int = 64, schedules: int = 500, steps: int = 8000
+) -> Predictor:
+    """The tasks share one layout. The default size suits a table: a new shape costs some 20 us for each schedule."""
     parse = cache(lambda line: replace(parse_schedule(line), fixed=0))
     features, times_us, weights, winners = [], [], [], Counter[Schedule]()
     for task, recorded in timings.items():
@@ -31,11 +32,11 @@ def fit_predictor(card: Card, timings: Mapping[HgemmTask, Recorded], steps: int 
         times_us.append(measured_us)
         weights.append((measured_us.min() / measured_us) ** 2)  # Telling the best apart matters most.
         winners.update(itertools.compress(schedules, measured_us <= _NEAR_BEST * measured_us.min()))
-    ours = _fit(np.concatenate(features), np.concatenate(times_us), np.concatenate(weights), 64, steps)
+    ours = _fit(np.concatenate(features), np.concatenate(times_us), np.concatenate(weights), width, steps)
     shapes = np.array([shape_features(task.gemm, card) for task in timings])
     baselines_us = np.array([recorded.baseline_us for recorded in timings.values()])
     library = _fit(shapes, baselines_us, np.ones(len(shapes)), 24, steps // 4)
-    repertoire = tuple(schedule for schedule, _ in winners.most_common(_MOST_SCHEDULES))
+    repertoire = tuple(schedule for schedule, _ in winners.most_common(schedules))
     contested = [task.gemm for task, recorded in timings.items() if len(recorded.device_us) > 1]
     longest_side = max((max(gemm.m, gemm.n, gemm.k) for gemm in contested), default=0)
     return Predictor(card, next(iter(timings)).gemm.layout, longest_side, repertoire, ours, library)

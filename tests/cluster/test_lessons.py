@@ -82,8 +82,9 @@ def test_a_run_warms_up_on_another_runs_episodes(tmp_path, replay_file):
     assert "good episodes of" in (tmp_path / "second" / "logs" / "driver.log").read_text()
 
 
-def test_the_teacher_carries_a_rule_to_new_shapes_and_sees_no_held_out_one(tmp_path):
+def test_the_teacher_carries_a_rule_to_new_shapes_and_sees_no_held_out_one(tmp_path, monkeypatch):
     """The times are invented: one schedule wins where K is short, and the other where it is long."""
+    monkeypatch.setattr("cluster.lessons._TEACHER", {"steps": 400})
     short, long = (f"direct m=16 n=16 k={k} wide=1 deep=1 split=1" for k in (32, 64))
     gemms = [Gemm(m, n, k) for m in (32, 128, 512) for n in (64, 256, 1024) for k in (64, 128, 256, 2048, 4096, 8192)]
 
