@@ -27,11 +27,11 @@ def fit_predictor(
     parse = cache(lambda line: replace(parse_schedule(line), fixed=0))
     features, times_us, weights, winners = [], [], [], Counter[Schedule]()
     for task, recorded in timings.items():
-        schedules, measured_us = list(map(parse, recorded.device_us)), np.array(list(recorded.device_us.values()))
-        features.append(schedule_features(schedules, task.gemm, card))
+        tried, measured_us = list(map(parse, recorded.device_us)), np.array(list(recorded.device_us.values()))
+        features.append(schedule_features(tried, task.gemm, card))
         times_us.append(measured_us)
         weights.append((measured_us.min() / measured_us) ** 2)  # Telling the best apart matters most.
-        winners.update(itertools.compress(schedules, measured_us <= _NEAR_BEST * measured_us.min()))
+        winners.update(itertools.compress(tried, measured_us <= _NEAR_BEST * measured_us.min()))
     ours = _fit(np.concatenate(features), np.concatenate(times_us), np.concatenate(weights), width, steps)
     shapes = np.array([shape_features(task.gemm, card) for task in timings])
     baselines_us = np.array([recorded.baseline_us for recorded in timings.values()])
