@@ -61,7 +61,8 @@ class Network:
     layers: Sequence[tuple[Array, Array]]
 
     def scaled(self, features: Array) -> Array:
-        return 4 * ((features.clip(self.low, self.high) - self.low) / np.maximum(self.high - self.low, 1e-6) - 0.5)
+        shares: Array = (features.clip(self.low, self.high) - self.low) / np.maximum(self.high - self.low, 1e-6)
+        return 4 * (shares - 0.5)
 
     def predict_us(self, features: Array) -> Array:
         values = self.scaled(features)

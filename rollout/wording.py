@@ -63,8 +63,10 @@ def compact_prompt(task: Task, form: Form, context: Context) -> str:
     subject = describe(task.gemm) if isinstance(task, HgemmTask) else task.name if task.operators else task.statement
     if form != "schedule":
         return "\n".join([subject, *_shown(form, context)])
-    seen = [(EXAMPLE, each.candidate, each.verdict) for each in context.exemplars]
-    seen += [(TRIED, turn.candidate, turn.verdict) for turn in context.turns]
+    seen = [
+        *((EXAMPLE, each.candidate, each.verdict) for each in context.exemplars),
+        *((TRIED, turn.candidate, turn.verdict) for turn in context.turns),
+    ]
     lines = (
         f"{kind}{(candidate and candidate.schedule) or ''}{speed_word((verdict and verdict.speedup) or 0.0)}"
         for kind, candidate, verdict in seen
