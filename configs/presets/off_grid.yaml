@@ -2,12 +2,12 @@
 tasks:
   held_out: 0 # `gemmsmith compare` has shapes of its own.
 policy:
-  hidden_size: 64
-  layers: 2
+  hidden_size: 96
+  layers: 3
 warmup:
-  steps: 2000
+  steps: 2500
   batch: 64
-  teacher_shapes: 6000
+  teacher_shapes: 8000
   anneal: true
 train:
   steps: 60
@@ -15,7 +15,7 @@ train:
   group_size: 8
   staleness: 1 # One core samples while the other learns.
 learner:
-  learning_rate: 1e-4
+  learning_rate: 5e-5
   entropy_weight: 0.02
   anneal: true
 reward:
