@@ -133,7 +133,7 @@ def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[
             raise UsageError(f"{run.path}: {error}") from None
         if manifest["tasks"] != digest:
             raise UsageError(
-                f"{run.path} began with other shapes, problems or replay: restore them, or give a new run.dir"
+                f"{run.path} began with other tasks.shapes, problems or replay: restore them, or give a new run.dir"
             )
     elif any(read_rows(run.metrics_file)):
         raise UsageError(f"{run.path} has records but no checkpoint to go on from: give a new run.dir")
