@@ -66,8 +66,8 @@ def sampler(small_base, small_policy):
 
 @quick
 @given(st.tuples(*[st.integers(1, 20000) | st.integers(1, MAX_SIZE)] * 3))
-def test_any_shape_is_seven_tokens(sampler, sizes):
-    assert len(sampler.prompter.prompt(Episode(task=HgemmTask(Gemm(*sizes)), seed=0)).token_ids) == 7
+def test_any_shape_is_eight_tokens(sampler, sizes):
+    assert len(sampler.prompter.prompt(Episode(task=HgemmTask(Gemm(*sizes)), seed=0)).token_ids) == 8
 
 
 @quick

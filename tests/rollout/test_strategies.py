@@ -21,6 +21,7 @@ from rollout.strategies.policy import Policy
 from rollout.strategies.random_search import RandomSearch
 from rollout.strategies.search import Search, legal_space, measure
 from rollout.strategies.survey import Survey
+from rollout.vocabulary import speed_word
 
 TASK = HgemmTask(Gemm(520, 1000, 4104))
 SPACE = legal_space(H100)
@@ -119,7 +120,7 @@ def test_a_policy_is_greedy_first_and_hears_its_verdicts(small_base, small_polic
     assert all(next(iter(each.trials)) == first.schedule and len(each.trials) == 6 for each in searches)
     assert list(searches[0].trials) != list(searches[1].trials)
     second_turn = sampler.prompter.tokenizer.decode(prompts[2])
-    assert f"{searches[0].trials[first.schedule].verdict.device_us:.1f} us" in second_turn
+    assert f"tried {first.schedule}{speed_word(searches[0].trials[first.schedule].verdict.speedup)}" in second_turn
 
     answers = policy.first_answers([TASK], 3)[TASK]
     assert answers[0] == first
