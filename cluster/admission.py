@@ -29,7 +29,7 @@ class Nominee:
     def candidate(self, gemm: Gemm) -> Candidate:
         if isinstance(self.kernel, str):
             return Candidate(self.kernel)
-        return Candidate(self.kernel.render(gemm), str(self.kernel))
+        return Candidate.of(self.kernel, gemm)
 
 
 def best_of_run(name: str | Path) -> dict[Gemm, Nominee]:

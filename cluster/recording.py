@@ -30,7 +30,7 @@ def record_pool(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int, r
     pool = choose_schedules(gemms, table, least, rng)
     for gemm in gemms:
         task, legal = HgemmTask(gemm), [each for each in pool if each.why_illegal(gemm, judge.card) is None]
-        verdicts = judge.judge([(task, _candidate(each, gemm)) for each in legal])
+        verdicts = judge.judge([(task, Candidate.of(each, gemm)) for each in legal])
         yield _recorded({gemm: dict(zip(legal, verdicts, strict=True))})
 
 
@@ -42,7 +42,7 @@ def record_search(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int,
 
     def screen(batches: Sequence[tuple[Gemm, Sequence[Schedule]]]) -> list[Mapping[Schedule, float]]:
         pairs = [(gemm, each) for gemm, schedules in batches for each in schedules]
-        found = quick.judge([(HgemmTask(gemm), _candidate(each, gemm)) for gemm, each in pairs])
+        found = quick.judge([(HgemmTask(gemm), Candidate.of(each, gemm)) for gemm, each in pairs])
         for (gemm, each), verdict in zip(pairs, found, strict=True):
             verdicts[gemm][each] = verdict
         return [{each: us for each in tried if (us := verdicts[gemm][each].device_us)} for gemm, tried in batches]
@@ -66,10 +66,6 @@ def choose_schedules(gemms: list[Gemm], table: Table, least: int, rng: random.Ra
         while sum(schedule.why_illegal(gemm, table.card) is None for schedule in pool) < wanted:
             pool[draw_schedule(gemm, table.card, rng)] = None
     return list(pool)
-
-
-def _candidate(schedule: Schedule, gemm: Gemm) -> Candidate:
-    return Candidate(schedule.render(gemm), str(schedule))
 
 
 def _recorded(found: Mapping[Gemm, Mapping[Schedule, Verdict]]) -> Batch:

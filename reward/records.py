@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Protocol
 
 from hgemm.card import Card
+from hgemm.gemm import Gemm
+from hgemm.schedules import Schedule
 from reward.tasks import Task
 
 Status = Literal["ok", "compiled", "refused", "compile_error", "launch_error", "timeout", "incorrect"]
@@ -22,6 +24,10 @@ class Candidate:
 
     source: str
     schedule: str | None = None
+
+    @classmethod
+    def of(cls, schedule: Schedule, gemm: Gemm) -> "Candidate":
+        return cls(schedule.render(gemm), str(schedule))
 
     @property
     def digest(self) -> str:

@@ -40,7 +40,7 @@ def read_candidate(answer: str, form: Form | None, task: Task, card: Card, base:
         gemm, schedule = product_of(task), read_schedule(answer)
         if reason := schedule.why_illegal(gemm, card):
             raise ValueError(f"{schedule} is not legal here: {reason}")
-        return Candidate(schedule.render(gemm), str(schedule))
+        return Candidate.of(schedule, gemm)
     if form == "source":
         source = read_source(answer)
     elif base is None:

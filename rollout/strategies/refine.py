@@ -40,7 +40,7 @@ class Refine:
         for other, schedule in self.table.nearby(gemm, _NEARBY):
             entry = self.table.entries[other]
             verdict = Verdict("ok", "", entry.device_us, entry.baseline_us)
-            found.setdefault(schedule, Exemplar(Candidate(schedule.render(gemm), str(schedule)), verdict, other.shape))
+            found.setdefault(schedule, Exemplar(Candidate.of(schedule, gemm), verdict, other.shape))
         return list(found.values())[:EXEMPLARS]
 
 

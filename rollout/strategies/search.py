@@ -99,7 +99,7 @@ def measure_schedules(judge: Judge, proposals: Iterable[tuple[Search, Iterable[S
     measure(
         judge,
         (
-            (search, Candidate(schedule.render(search.task.gemm), str(schedule)))
+            (search, Candidate.of(schedule, search.task.gemm))
             for search, schedules in proposals
             for schedule in schedules
         ),
