@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cluster.errors import UsageError
 from configs.reward import ScoreConfig
 from configs.schema import Config
 from learner.advantages import discounted_returns, group_advantages
 from learner.samples import Sample
 from reward.records import Verdict
-from reward.scoring import Score, score
+from reward.scoring import FormulaError, Score, score
 from reward.tasks import Task
 from rollout.episodes import Episode, Turn
 
@@ -31,7 +32,10 @@ class Group:
             assert turn.verdict is not None
             return ScoredTurn(turn, turn.verdict, score(turn.verdict, turn.candidate, config))
 
-        return cls(task, tuple(tuple(map(scored, episode.turns)) for episode in episodes))
+        try:
+            return cls(task, tuple(tuple(map(scored, episode.turns)) for episode in episodes))
+        except FormulaError as error:
+            raise UsageError(f"{error}. Once it is mended, the same command resumes") from error
 
     @property
     def turns(self) -> list[ScoredTurn]:

@@ -35,6 +35,8 @@ class ScoreConfig:
     deviation_weight: float = 1.0
     length_weight: float = 1e-6
     """The penalty for each character of the candidate."""
+    formula: str | None = None
+    """A Python file whose `reward(verdict, candidate, default)` has the last word on every reward."""
 
     def __post_init__(self) -> None:
         require_not_negative(self, "deviation_weight", "length_weight")

@@ -1,6 +1,14 @@
 """Turns a verdict into a reward."""
 
-from dataclasses import dataclass
+import math
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from types import ModuleType
 
 from configs.reward import ScoreConfig
 from reward.records import Candidate, Status, Verdict
@@ -16,10 +24,17 @@ FAILURE_REWARDS: dict[Status, float] = {
 }
 MILESTONE_MARGIN = 1.05
 
+Formula = Callable[[Verdict, Candidate | None, float], float]
+"""A user's reward, given the one that `reward.score.kind` would pay."""
+
+
+class FormulaError(ValueError):
+    """The file that `reward.score.formula` names cannot be loaded, or gave no reward."""
+
 
 @dataclass(frozen=True)
 class Score:
-    """A reward, and the parts of CUDA-L2's formula that made it."""
+    """A reward, and the parts of CUDA-L2's formula."""
 
     reward: float
     speedup: float = 0.0
@@ -29,6 +44,41 @@ class Score:
 
 def score(verdict: Verdict, candidate: Candidate | None, config: ScoreConfig) -> Score:
     """The reward for an answer. `candidate` is None where the answer could not be read."""
+    default = _default_score(verdict, candidate, config)
+    if not config.formula:
+        return default
+    formula = load_formula(config.formula)
+    case = "an answer that could not be read" if candidate is None else f"a verdict of {verdict.status}"
+    try:
+        reward = formula(verdict, candidate, default.reward)
+    except Exception as error:
+        raise FormulaError(f"reward.score.formula fails on {case}: {_located(error, config.formula)}") from error
+    if not isinstance(reward, Real) or not math.isfinite(reward):
+        raise FormulaError(f"reward.score.formula gives {reward!r} for {case}: return a finite number")
+    return replace(default, reward=float(reward))
+
+
+@cache
+def load_formula(file: str) -> Formula:
+    """Runs the file, once in a process, so editing it does not change a run that is under way."""
+    module = sys.modules["gemmsmith_formula"] = ModuleType("gemmsmith_formula")  # Dataclasses look their module up.
+    module.__file__ = file
+    try:
+        exec(compile(Path(file).expanduser().read_bytes(), file, "exec"), vars(module))
+    except Exception as error:
+        raise FormulaError(f"reward.score.formula cannot be loaded: {_located(error, file)}") from error
+    formula: Formula | None = getattr(module, "reward", None)
+    if not callable(formula):
+        raise FormulaError(f"reward.score.formula: {file} must define reward(verdict, candidate, default)")
+    return formula
+
+
+def _located(error: Exception, file: str) -> str:
+    lines = [f", line {frame.lineno}" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+
+
+def _default_score(verdict: Verdict, candidate: Candidate | None, config: ScoreConfig) -> Score:
     speedup = verdict.speedup
     if speedup is None or candidate is None:
         return Score(-1.0 if config.kind == "milestone" else FAILURE_REWARDS[verdict.status])
