@@ -3,6 +3,9 @@
 import itertools
 import random
 import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from hgemm.card import Card
@@ -41,9 +44,12 @@ def parse_schedule(text: str) -> Schedule:
 
 @cache
 def _buildable(name: str, card: Card) -> tuple[Schedule, ...]:
-    family = FAMILIES[name]
-    rows = itertools.product(*family.CHOICES.values())
-    schedules = (family(**dict(zip(family.CHOICES, row, strict=True))) for row in rows)
+    """Most rows fail whatever their last parameter is, so its easiest value is tried first, with memory to spare."""
+    family: Callable[..., Schedule] = FAMILIES[name]
+    *leading, last = FAMILIES[name].CHOICES.values()
+    roomy = replace(card, shared_bytes=sys.maxsize)
+    rows = (row for row in itertools.product(*leading) if family(*row, last[0]).why_unbuildable(roomy) is None)
+    schedules = (family(*row, value) for row in rows for value in last)
     return tuple(schedule for schedule in schedules if schedule.why_unbuildable(card) is None)
 
 

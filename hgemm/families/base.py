@@ -48,6 +48,7 @@ class Schedule(ABC):
 
     family: ClassVar[str]
     CHOICES: ClassVar[Mapping[str, tuple[int, ...]]]
+    """In the order of the fields. Where the last one's first value cannot be built, no other value of it can."""
 
     fixed: int = field(default=0, kw_only=True)
     """Compiles in M, N and K, and the cache hints that follow. That costs a compile a shape, so it is optional."""

@@ -129,6 +129,16 @@ def test_draws_and_neighbours_are_legal():
     assert replace(parse_schedule(LARGE), k=128, stages=2) in neighbours(parse_schedule(LARGE), PRODUCTS[0], H100)
 
 
+@pytest.mark.parametrize("card", [H100, replace(H100, shared_bytes=99 << 10), CARDS["a100"]])
+def test_no_legal_schedule_is_missing_from_the_list(card):
+    gemm, rng = PRODUCTS[0], random.Random(0)
+    listed = set(legal_schedules(gemm, card))
+    for family in FAMILIES.values():
+        for _ in range(3000):
+            schedule = family(**{name: rng.choice(values) for name, values in family.CHOICES.items()})
+            assert (schedule in listed) == (schedule.why_illegal(gemm, card) is None), schedule
+
+
 def test_blocks_that_start_together_must_all_fit_on_the_card():
     gemm = Gemm(512, 512, 16384)
     schedule = parse_schedule("hopper m=128 n=128 k=64 swap=0 split=8 spread=2 cm=1 cn=1 group=0 stages=6")
