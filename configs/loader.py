@@ -1,10 +1,10 @@
 """Reads a preset or a YAML file, with `KEY=VALUE` overrides, into a `Config`."""
 
-import codecs
 import difflib
 import math
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -14,9 +14,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from configs.schema import Config
+from configs.yaml_text import parse_settings, read_settings
 
 PRESETS = Path(__file__).parent / "presets"
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class ConfigError(ValueError):
@@ -66,23 +68,24 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> Iterator[DictConfig]
     if path.resolve() in children:
         raise ConfigError(f"{path} extends itself: break the circle")
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise ConfigError(f"{path} does not hold settings: write sections such as `train:`, with keys under them")
-        layer = OmegaConf.create(text)
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read {path} as UTF-8 text: {error}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}; mend the YAML there") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{path}: {str(error).splitlines()[0]}") from None
-    assert isinstance(layer, DictConfig)
-    if (parent := layer.pop("extends", None)) is not None:
+        settings = read_settings(path)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if (parent := settings.pop("extends", None)) is not None:
         yield from _read_layers(_locate(str(parent), path.parent), (*children, path.resolve()))
-    # A heading whose keys are all commented out changes nothing.
-    yield OmegaConf.masked_copy(layer, [str(name) for name, value in layer.items_ex(False) if value is not None])
+    yield OmegaConf.create(_without_bare_headings(Config, settings))
+
+
+def _without_bare_headings(section: Any, values: Any) -> Any:
+    """A heading whose keys are all commented out changes nothing."""
+    if not isinstance(values, dict):
+        return values
+    inner = {name: kind for name, kind in get_type_hints(section).items() if is_dataclass(kind)}
+    return {
+        name: _without_bare_headings(inner[name], value) if name in inner else value
+        for name, value in values.items()
+        if value is not None or name not in inner
+    }
 
 
 def _read_override(override: str) -> DictConfig:
@@ -98,7 +101,7 @@ def _read_override(override: str) -> DictConfig:
         if str in (kinds[key], *get_args(kinds[key])) and text != "null" and not _is_list(kinds[key], text):
             OmegaConf.update(layer, key, text)  # A folder may be called `007` or `a: b`.
         else:
-            layer.merge_with_dotlist([f"{key}={text}"])
+            OmegaConf.update(layer, key, parse_settings(f"value: {text}")["value"])
     except (yaml.YAMLError, OmegaConfBaseException):
         raise ConfigError(f"{key}: cannot read {text!r}; check its brackets and quotes") from None
     return layer
@@ -114,12 +117,16 @@ def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _unknown(key: str) -> ConfigError:
-    known = [name for name, _ in _keys(Config)]
+    known, lower = [name for name, _ in _keys(Config)], key.lower()
+    if key in known:
+        return ConfigError(f"{key} is how an override is written: in a file, indent each key under its section")
+    if lower != key and any(f"{name}.".startswith(f"{lower}.") for name in known):
+        return ConfigError(f"unknown key {key}: keys are in lower case, so write {lower}")
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return ConfigError(f"{key} is a section: set a key in it, such as {inside[0]}")
     if elsewhere := [name for name in known if name.endswith("." + key.rpartition(".")[2])]:
         return ConfigError(f"unknown key {key}: did you mean {' or '.join(elsewhere)}?")
-    close = difflib.get_close_matches(key, [*known, *get_type_hints(Config)], n=1)
+    close = difflib.get_close_matches(lower, [*known, *get_type_hints(Config)], n=1)
     return ConfigError(f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else "see docs/configuration.md"))
 
 
@@ -146,19 +153,30 @@ def _build(section: Any, values: Any, prefix: str) -> Any:
 def _convert(kind: Any, value: Any, key: str) -> Any:
     origin, options = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
-        return _build(kind, {} if value is None else value, f"{key}.")
+        return _build(kind, value, f"{key}.")
     if origin in (Union, types.UnionType):
         return None if value is None else _convert(options[0], value, key)
     if origin is tuple:
         items = value if isinstance(value, list) else [] if value is None else [value]
         return tuple(_convert(options[0], item, key) for item in items)
     if origin is Literal:
-        if value not in options:
-            raise ConfigError(f"{key} must be {' or '.join(map(str, options))}, not {value!r}")
-        return value
-    if type(value) in (int, float) and math.isfinite(value):
-        if kind in (float, str) or (kind is int and value == int(value)):
-            return kind(value)
-    elif kind is not float and type(value) is kind:
-        return value
+        if str(value).lower() not in options:
+            raise ConfigError(f"{key} must be {' or '.join(options)}, not {value!r}")
+        return value.lower()
+    if isinstance(value, str | int | float):  # Text, unless it came by interpolation or a merge key.
+        with suppress(ValueError, KeyError):
+            return _scalar(kind, str(value))
     raise ConfigError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}")
+
+
+def _scalar(kind: type, text: str) -> object:
+    if kind is str:
+        return text
+    if kind is bool:
+        return _TRUTHS[text.lower()]
+    if kind is int and text.isdecimal():
+        return int(text)
+    number = float(text)
+    if not math.isfinite(number) or number != kind(number):
+        raise ValueError(text)
+    return kind(number)

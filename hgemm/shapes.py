@@ -58,7 +58,7 @@ def _read_spec(spec: str) -> list[Gemm]:
     try:
         text = read_text(path)
     except ValueError as error:
-        raise ValueError(f"{error}. Give grid, llm, MxNxK values or a file of shapes") from None
+        raise ValueError(f"{error}. Give grid, llm, test, validation, MxNxK values or a file of shapes") from None
     try:
         return parse_shapes(text)
     except ValueError as error:
@@ -67,6 +67,8 @@ def _read_spec(spec: str) -> list[Gemm]:
 
 def parse_shapes(text: str) -> list[Gemm]:
     """Reads JSON, a table with a header, or one shape a line."""
+    if text.startswith("PK\x03\x04"):
+        raise ValueError("it is a workbook or a zip file: save the sheet as CSV")
     text = _COMMENT.sub("", text)
     is_json = re.match(r'\s*(\{|\[\s*[-\[\]{"\d])', text)
     shapes = list(_from_json(text) if is_json else _from_lines(text))

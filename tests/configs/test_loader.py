@@ -27,6 +27,33 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
     assert config.train == load_config("h100").train
 
 
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("train:\n  steps: '2000'", "train.steps", 2000),
+        ("train:\n  seed: 010", "train.seed", 10),
+        ("train:\n\xa0\xa0steps:\xa0 7", "train.steps", 7),
+        ("run:\n  name: 1.10", "run.name", "1.10"),
+        ("run:\n  name: no", "run.name", "no"),
+        ("tasks:\n  shapes: [64_64_64]", "tasks.shapes", ("64_64_64",)),
+        ("tasks:\n  dtype: BF16", "tasks.dtype", "bf16"),
+        ("learner:\n  anneal: 'TRUE'", "learner.anneal", True),
+        ("learner:\n  learning_rate: 1E-5", "learner.learning_rate", 1e-5),
+        ("cluster:\n  reward: &pool {cpus: 3}\n  compile: {<<: *pool}", "cluster.compile.cpus", 3),
+    ],
+)
+def test_a_value_means_what_was_written(tmp_path, text, key, value):
+    (path := tmp_path / "config.yaml").write_text(text, "utf-8")
+    assert flatten(asdict(load_config(str(path))))[key] == value
+
+
+def test_a_heading_with_no_keys_keeps_the_parents_at_any_depth(tmp_path):
+    (tmp_path / "parent.yaml").write_text("reward: {judge: {screen_calls: 7}}\ntasks: {limit: 5}")
+    (tmp_path / "child.yaml").write_text("extends: parent.yaml\nreward:\n  judge:\n    # none\ntasks:\n  limit:")
+    config = load_config(str(tmp_path / "child.yaml"))
+    assert (config.reward.judge.screen_calls, config.tasks.limit) == (7, None)
+
+
 def test_overrides_beat_the_file_which_beats_its_parent(tmp_path):
     (tmp_path / "parent.yaml").write_text("train: {steps: 1, groups: 2, seed: 3}\npolicy:\n  seed: ${train.seed}")
     (tmp_path / "child.yaml").write_text("extends: parent.yaml\ntrain: {steps: 10, seed: 30}")
@@ -42,6 +69,7 @@ def test_overrides_beat_the_file_which_beats_its_parent(tmp_path):
         ("run.dir=null", None),
         ("train.steps=1e3", 1000),
         ("tasks.shapes=[grid,64x64x64]", ("grid", "64x64x64")),
+        ("tasks.shapes=[64_64_64]", ("64_64_64",)),
         ("tasks.shapes=my shapes.csv", ("my shapes.csv",)),
         ("cluster.reward.max_replicas=4", 4),
     ],
@@ -83,7 +111,13 @@ def test_a_bad_override_is_named_in_one_line(override, message):
     ("content", "message"),
     [
         (b"trian:\n  steps: 3", "did you mean train"),
-        (b"train:\n\tsteps: 3", "line 2"),
+        (b"train:\n\tsteps: 3", "line 2: YAML takes no tabs"),
+        (b"\nMy config\ntrain:\n  steps: 3", "line 2: 'My config' is not a setting"),
+        (b"```yaml\ntrain:\n  steps: 3\n```", "line 1: '```yaml' is not a setting"),
+        (b"TRAIN:\n  steps: 3", "lower case, so write train"),
+        (b"train.steps: 3", "indent each key under its section"),
+        (b"learner:\n  max_grad_norm: 0,5", "must be a number, not '0,5'"),
+        (b"", "does not hold settings"),
         (b"train: {steps: 1}\ntrain: {steps: 2}", "duplicate key"),
         (b"- a\n- b", "does not hold settings"),
         (b"train: 5", "train is a section"),

@@ -58,6 +58,7 @@ def test_files_as_people_save_them(tmp_path, text, encoding, newline):
         ("m,n,k\n", "no shapes"),
         ("[[1, 2, 3], [1, 2]]", "entry 2"),
         ("[[1, 2, 3", "bad JSON"),
+        ("PK\x03\x04\x14\x00", "save the sheet as CSV"),
     ],
 )
 def test_what_is_ambiguous_is_named(text, words):
