@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from hgemm.files import publish, read_text
+from hgemm.files import check_version, publish, read_text
 from hgemm.gemm import Gemm, SizeClass
 from reward.clocks import BASELINES
 
+FORMAT_VERSION = 1
 CONTENDERS = ("hgemm", *BASELINES)
 COLUMNS = ("m", "n", "k", "clock", *(f"{name}_us" for name in CONTENDERS), "fallback", "dtype", "layout", "card")
 
@@ -35,16 +36,22 @@ class Row:
 
 
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), COLUMNS, lineterminator="\n")
+    writer = csv.DictWriter(text := io.StringIO(), (*COLUMNS, "version"), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(row.to_json() for row in rows)
+    writer.writerows(row.to_json() | {"version": FORMAT_VERSION} for row in rows)
     publish(path, text.getvalue().encode())
 
 
 def read_rows(path: Path) -> list[Row]:
-    reader = csv.DictReader(io.StringIO(read_text(path)))
-    if tuple(reader.fieldnames or COLUMNS) != COLUMNS:
-        raise ValueError(f"{path} is not a file that this `gemmsmith bench` wrote: choose another --out")
+    """A file without the `version` column is of version 1."""
+    lines = read_text(path).splitlines()
+    try:
+        check_version(int(next(csv.DictReader(lines), {}).get("version") or 1), FORMAT_VERSION)
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    reader = csv.DictReader(lines)
+    if tuple(reader.fieldnames or COLUMNS) not in (COLUMNS, (*COLUMNS, "version")):
+        raise ValueError(f"{path} does not have the columns that `gemmsmith bench` writes: choose another --out")
     try:
         return [
             Row(

@@ -22,6 +22,14 @@ def read_text(path: Path) -> str:
     return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_version(found: object, newest: int, what: str = "format") -> None:
+    """Every release reads what the earlier ones stored. Raises `ValueError` for what a later one did."""
+    if type(found) is not int or found < 1:
+        raise ValueError(f"its {what} has {found!r} as its version")
+    if found > newest:
+        raise ValueError(f"its {what} is version {found}, and this release reads up to {newest}: upgrade gemmsmith")
+
+
 def publish(path: Path, data: bytes, durable: bool = True) -> None:
     """A reader sees all of the file or none. `durable` waits for the disk, which a cache need not do."""
     path.parent.mkdir(parents=True, exist_ok=True)

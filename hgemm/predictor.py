@@ -15,15 +15,18 @@ from numpy.typing import NDArray
 from hgemm.card import Card
 from hgemm.estimate import estimate_us, rough_us
 from hgemm.families.base import cdiv
+from hgemm.files import check_version
 from hgemm.gemm import Gemm
-from hgemm.schedules import FAMILIES, Schedule, parse_schedule
+from hgemm.schedules import Schedule, parse_schedule
 
 Array = NDArray[np.float64]
 
-# A stored network holds for these features and this cost model. A change to either needs a new version.
+# A stored network holds only for the features and the cost model that it was fitted with. To change either, add a
+# version, and keep the present ones for the tables that people have.
 VERSION = 1
 
 _FEW_ROWS = 16  # Fewer take as long, and are seldom recorded.
+_FAMILIES = ("hopper", "portable", "direct")
 _PARAMETERS = ("m", "n", "k", "swap", "split", "spread", "cm", "cn", "group", "stages", "wide", "deep", "warps")
 
 
@@ -44,7 +47,7 @@ def schedule_features(schedules: Sequence[Schedule], gemm: Gemm, card: Card) -> 
                 *shape,
                 *(math.log(0.1 + cost) for cost in (*work, waves, waves * work.tensor_clocks)),
                 work.tiles / (waves * card.sms),
-                *(schedule.family == name for name in FAMILIES),
+                *(schedule.family == name for name in _FAMILIES),
                 *(math.log1p(parameters.get(name, 0)) for name in _PARAMETERS),
             ]
         )
@@ -113,8 +116,7 @@ class Predictor:
 
     @classmethod
     def from_json(cls, card: Card, fields: dict[str, Any]) -> "Predictor":
-        if fields["version"] != VERSION:
-            raise ValueError(f"its predictor is version {fields['version']}, not {VERSION}: upgrade")
+        check_version(fields["version"], VERSION, "predictor")
         repertoire = tuple(map(parse_schedule, fields["repertoire"]))
         networks = (Network.from_json(fields[name]) for name in ("ours", "library"))
         return cls(card, fields["layout"], fields["longest_side"], repertoire, *networks)

@@ -40,7 +40,7 @@ class Runtime:
         """Counts changes of table, after which the threads' routes are stale."""
         self.thread = PerThread()
         self._lock = threading.RLock()
-        self._paths = [Path(path) for path in os.environ.get("HGEMM_TABLES", "").split(os.pathsep) if path]
+        self._paths = [Path(path).absolute() for path in os.environ.get("HGEMM_TABLES", "").split(os.pathsep) if path]
         self._tables: dict[int, Table] = {}
         self._modules: dict[tuple[int, str], Module] = {}
         self._kernels: dict[tuple[int, Gemm], Kernel | None] = {}

@@ -2,13 +2,14 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from hgemm.card import Card
-from hgemm.files import publish
+from hgemm.files import check_version, publish
 from hgemm.gemm import Gemm
 from hgemm.predictor import Predictor
 from hgemm.schedules import Schedule, parse_schedule
@@ -16,7 +17,7 @@ from hgemm.schedules import Schedule, parse_schedule
 FORMAT_VERSION = 1
 SHIPPED_TABLES = Path(__file__).parent / "tables"
 
-FoundBy = Literal["search", "policy_schedule", "policy_source", "file"]
+FoundBy = Literal["search", "policy_schedule", "policy_source", "refine", "agent", "file"]
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,21 @@ class Table:
     predictor: Predictor | None = None
     """For the products that have no entry."""
 
+    @property
+    def schedules(self) -> list[Schedule]:
+        """The entries' schedules, less the shapes that some have compiled in, so that they can serve others."""
+        return [replace(each.kernel, fixed=0) for each in self.entries.values() if isinstance(each.kernel, Schedule)]
+
     def offer(self, gemm: Gemm, entry: Entry) -> None:
         """Keeps whichever kernel did better against its own measurement of the baseline."""
         if gemm not in self.entries or entry.speedup > self.entries[gemm].speedup:
             self.entries[gemm] = entry
+
+    def absorb(self, other: "Table") -> None:
+        """Offers each of the other's entries, and takes its predictor if it has one."""
+        self.predictor = other.predictor or self.predictor
+        for gemm, entry in other.entries.items():
+            self.offer(gemm, entry)
 
     def nearby(self, gemm: Gemm, count: int) -> list[tuple[Gemm, Schedule]]:
         """The closest tuned shapes whose schedules can also compute `gemm`, the closest first."""
@@ -82,13 +94,16 @@ class Table:
         """Raises `ValueError` if the file is not a table that this version can read."""
         try:
             document = json.loads(Path(path).read_bytes())
-            if document["version"] > FORMAT_VERSION:
-                raise ValueError(f"its format is version {document['version']}, newer than {FORMAT_VERSION}: upgrade")
+            check_version(document["version"], FORMAT_VERSION)
             card, entries = Card(**document["card"]), dict(map(_entry_from_json, document["entries"]))
             return cls(
                 card, entries, Predictor.from_json(card, document["predictor"]) if "predictor" in document else None
             )
-        except (OSError, ValueError) as error:
+        except OSError as error:
+            raise ValueError(f"cannot read the table {path}: {error.strerror}") from None
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"cannot read the table {path}: it is not JSON from `gemmsmith tune` ({error})") from None
+        except ValueError as error:
             raise ValueError(f"cannot read the table {path}: {error}") from None
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a table from `gemmsmith tune`: {error!r}") from None
@@ -96,8 +111,10 @@ class Table:
 
 def table_for(card: Card, paths: Iterable[Path | str] = ()) -> Table:
     """The shipped entries for this model of card, overlaid with those of `paths`. It may be empty."""
-    merged = Table(card)
-    for table in map(Table.load, [*sorted(SHIPPED_TABLES.glob("*.json")), *paths]):
+    merged, given = Table(card), [Table.load(path) for path in paths]
+    if given and card.name not in (names := [table.card.name for table in given]):
+        warnings.warn(f"a table for {names[0]} is not used on {card.name}: run `gemmsmith tune` there", stacklevel=1)
+    for table in [*map(Table.load, sorted(SHIPPED_TABLES.glob("*.json"))), *given]:
         if table.card.name == card.name:
             merged.entries |= table.entries
             merged.predictor = table.predictor or merged.predictor

@@ -5,14 +5,16 @@ import math
 import random
 import sqlite3
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from hgemm.files import check_version
 from reward.records import Candidate, Verdict
 from reward.tasks import HgemmTask, Task, task_from_key
 
-FORMAT = 1
+FORMAT_VERSION = 1
 BUCKET_WIDTH = 0.1
 """Correct kernels are grouped by speedup, in steps of this."""
 
@@ -30,7 +32,7 @@ CREATE TABLE buckets (
 CREATE INDEX by_candidate ON verdicts (task, digest);
 CREATE INDEX by_speedup ON verdicts (task, speedup) WHERE speedup IS NOT NULL;
 CREATE INDEX by_slot ON verdicts (task, bucket, slot) WHERE bucket IS NOT NULL;
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 _ENTRIES = "SELECT source, schedule, verdict, step FROM verdicts JOIN candidates USING (digest)"
@@ -54,18 +56,12 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._db = sqlite3.connect(path, timeout=60)
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version == 0 and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                self._db.executescript(_SCHEMA)
-            elif version != FORMAT:
-                self._db.close()
-                advice = "upgrade gemmsmith" if version > FORMAT else "it is some other database"
-                raise ArchiveError(f"{path} has format {version}, not {FORMAT}: {advice}")
-            # A rollback journal, because a write-ahead log is unsafe on the network disks that hold cluster runs.
-            self._db.execute("PRAGMA journal_mode = TRUNCATE")
-            self._db.execute("PRAGMA synchronous = NORMAL")
-        except sqlite3.DatabaseError as error:
+            with ExitStack() as on_failure:
+                self._db = sqlite3.connect(path, timeout=60)
+                on_failure.callback(self._db.close)
+                self._prepare()
+                on_failure.pop_all()
+        except (sqlite3.DatabaseError, ValueError) as error:
             raise ArchiveError(f"cannot open the archive {path}: {error}") from None
 
     def __enter__(self) -> Self:
@@ -122,6 +118,18 @@ class Archive:
             for bucket, kernels, _ in sorted(buckets[:count], reverse=True)
         ]
         return [entry for entry in drawn if entry]
+
+    def _prepare(self) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version:
+            check_version(version, FORMAT_VERSION)
+        elif self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise ValueError("it is some other database")
+        else:
+            self._db.executescript(_SCHEMA)
+        # A rollback journal, because a write-ahead log is unsafe on the network disks that hold cluster runs.
+        self._db.execute("PRAGMA journal_mode = TRUNCATE")
+        self._db.execute("PRAGMA synchronous = NORMAL")
 
     def _insert(self, entry: Entry) -> None:
         key, digest, verdict = entry.task.key, entry.candidate.digest, entry.verdict

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hgemm.card import Card
-from hgemm.files import publish
+from hgemm.files import check_version, publish
 from reward.records import Candidate, Verdict
 from reward.tasks import HgemmTask, Task, task_from_key
 
@@ -60,11 +60,10 @@ class Replay:
     @classmethod
     def load(cls, path: Path | str | None = None) -> "Replay":
         """Reads a recording, or a shipped one by its name. Raises `ValueError` if it cannot."""
-        path = SHIPPED.get(str(path or "h100_replay")) or Path(str(path))
+        path = SHIPPED.get(str(path or "h100_replay")) or Path(str(path)).expanduser()
         try:
             document = json.loads(gzip.decompress(path.read_bytes()))
-            if document["version"] > FORMAT_VERSION:
-                raise ValueError(f"its format is version {document['version']}, and this gemmsmith reads up to 1")
+            check_version(document["version"], FORMAT_VERSION)
             timings = {
                 task_from_key(key): Recorded(
                     times["baseline_us"],
@@ -73,7 +72,10 @@ class Replay:
                 for key, times in document["tasks"].items()
             }
             return cls(Card(**document["card"]), timings)
-        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
-            raise ValueError(
-                f"cannot read the replay {path}: {error}. Upgrade, or make one with `gemmsmith record`"
-            ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error, json.JSONDecodeError, LookupError, TypeError) as error:
+            cause = f"it is damaged, or not from `gemmsmith record` ({error!r})"
+        except OSError as error:
+            cause = f"{error.strerror}. Give a file from `gemmsmith record`, or one of {', '.join(sorted(SHIPPED))}"
+        except ValueError as error:
+            cause = str(error)
+        raise ValueError(f"cannot read the replay {path}: {cause}")

@@ -29,6 +29,7 @@ def test_a_newer_or_damaged_table_is_refused(tmp_path):
     path, document = tmp_path / "table.json", json.loads(table().to_bytes())
     for text, words in [
         (json.dumps(document | {"version": 2}), "upgrade"),
+        (json.dumps(document | {"version": "1"}), "as its version"),
         ("[]", "not a table"),
         ("{", "cannot read"),
     ]:
@@ -40,7 +41,8 @@ def test_a_newer_or_damaged_table_is_refused(tmp_path):
 def test_a_users_table_applies_to_its_own_card(tmp_path):
     table().save(path := tmp_path / "table.json")
     assert table_for(H100, [path]).entries[TUNED] == table().entries[TUNED]
-    assert not table_for(CARDS["a100"], [path]).entries
+    with pytest.warns(UserWarning, match="H100 80GB HBM3 is not used on NVIDIA A100"):
+        assert not table_for(CARDS["a100"], [path]).entries
 
 
 def test_the_better_kernel_is_kept():

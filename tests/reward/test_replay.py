@@ -30,9 +30,14 @@ def test_only_what_was_recorded_has_a_time():
     assert known.message.startswith("replay")
 
 
-def test_saving_and_a_newer_version(tmp_path):
+def test_saving_and_what_cannot_be_read(tmp_path):
     Replay.load().save(path := tmp_path / "replay.json.gz")
     assert Replay.load(path) == Replay.load()
     path.write_bytes(gzip.compress(json.dumps({"version": 2}).encode()))
     with pytest.raises(ValueError, match="version 2"):
         Replay.load(path)
+    path.write_text("m,n,k")
+    with pytest.raises(ValueError, match="not from `gemmsmith record`"):
+        Replay.load(path)
+    with pytest.raises(ValueError, match="or one of h100_off_grid, h100_replay"):
+        Replay.load("h100")
