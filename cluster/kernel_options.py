@@ -16,7 +16,7 @@ from hgemm.card import Card
 from hgemm.gemm import Accumulator, Dtype, Gemm, Layout
 from hgemm.shapes import read_shapes
 from hgemm.table import Table
-from reward.records import JudgeError
+from reward.records import JudgeError, last_line
 
 Item = TypeVar("Item")
 
@@ -57,6 +57,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def not_negative(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of zero or more")
+    return int(text)
+
+
 def writable(path: Path) -> Path:
     """Fails now, not after the work whose result would go there."""
     try:
@@ -85,10 +91,6 @@ def as_run_errors() -> Iterator[None]:
         yield
     except JudgeError as error:
         raise RunError(f"the judge failed: {last_line(error)}") from None
-
-
-def last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]
 
 
 def progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:

@@ -4,7 +4,6 @@ import random
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from cluster import kernel_options as options
 from cluster.errors import RunError
@@ -37,7 +36,7 @@ def record_pool(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int, r
 def record_search(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int, rng: random.Random) -> Iterator[Batch]:
     """What a sweep tries on each shape, timed without checks. That is far quicker, and comes nearer to the best."""
     quick = QuickJudge(judge.compiler, judge.meter)
-    known = [replace(each.kernel, fixed=0) for each in table.entries.values() if isinstance(each.kernel, Schedule)]
+    known = table.schedules
     verdicts: dict[Gemm, dict[Schedule, Verdict]] = defaultdict(dict)
 
     def screen(batches: Sequence[tuple[Gemm, Sequence[Schedule]]]) -> list[Mapping[Schedule, float]]:

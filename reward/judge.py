@@ -13,7 +13,7 @@ from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule
 from reward.compiling import Build, Compiler
 from reward.measuring import Meter
-from reward.records import Candidate, JudgeError, Verdict
+from reward.records import Candidate, JudgeError, Verdict, last_line
 from reward.scoring import score
 from reward.tasks import HgemmTask, Task
 
@@ -77,7 +77,7 @@ class LiveJudge:
         """Rough times of each task's schedules. This checks nothing, so it takes the families' schedules only."""
 
         def submit(task: HgemmTask, schedules: Sequence[Schedule]) -> dict[Schedule, Future[Build | Verdict]]:
-            return {each: self.compiler.submit(task, Candidate(each.render(task.gemm))) for each in schedules}
+            return {each: self.compiler.submit(task, Candidate.of(each, task.gemm)) for each in schedules}
 
         with ThreadPoolExecutor(1) as planner:
             pending = deque(planner.submit(submit, *batch) for batch in batches[:_BATCHES_AHEAD])
@@ -88,7 +88,7 @@ class LiveJudge:
                 try:
                     yield dict(zip(builds, self.meter.screen(task, list(builds.values())), strict=True))
                 except JudgeError as error:
-                    log.warning("%s is left out: %s", task.gemm.shape, str(error).rpartition("\n")[2])
+                    log.warning("%s is left out: %s", task.gemm.shape, last_line(error))
                     yield {}
 
     def rewards(self, shape: str | Gemm, sources: Sequence[str], config: ScoreConfig | None = None) -> list[float]:

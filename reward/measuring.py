@@ -65,6 +65,11 @@ class Meter:
         self._retire()
         self._spare.close()
 
+    def rest(self) -> None:
+        """Gives the card's memory back. The next measurement starts a new worker."""
+        with self._lock:
+            self._retire()
+
     @property
     def worker_pid(self) -> int | None:
         return self._worker.pid if self._worker and self._worker.alive else None

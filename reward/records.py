@@ -18,6 +18,11 @@ class JudgeError(RuntimeError):
     """The judge failed through no fault of the candidate. Try again, elsewhere if possible; never score it."""
 
 
+def last_line(error: Exception) -> str:
+    """The cause, without the traceback that a worker's error brings."""
+    return str(error).strip().rpartition("\n")[2]
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One CUDA file, and the schedule that it was rendered from, if any."""

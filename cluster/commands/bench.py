@@ -21,7 +21,7 @@ from hgemm.table import Table
 from reward.child import Child
 from reward.clocks import BASELINES, Clock
 from reward.judge import LiveJudge
-from reward.records import JudgeError
+from reward.records import JudgeError, last_line
 
 _TIMEOUT_S = 600
 _CHECK_EVERY_S = 5
@@ -135,7 +135,7 @@ class _Bench:
             try:
                 pending += self._measure(gemm, work[gemm])
             except JudgeError as error:
-                failed[gemm.shape] = options.last_line(error)
+                failed[gemm.shape] = last_line(error)
         if pending:
             self._check_card()
             yield pending

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -37,9 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"these were tuned on different cards ({', '.join(sorted(cards))}): export each by itself")
     merged = Table(tables[0].card)
     for table in tables:
-        merged.predictor = table.predictor or merged.predictor
-        for gemm, entry in table.entries.items():
-            merged.offer(gemm, entry)
+        merged.absorb(table)
     if not merged.entries:
         raise RunError("there is no correct kernel to export")
     with options.as_usage_errors():
@@ -50,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         counts = ", ".join(f"{count} by {origin.replace('_', ' ')}" for origin, count in origins.most_common())
         print(f"Wrote {paths[0] if len(paths) == 1 else args.out}: kernels for {merged.card.name}, {counts}.")
+        if args.format == "wheel":
+            print(f"Next, where the model is served: pip install {shlex.quote(str(paths[0]))}")
     return 0
 
 
@@ -61,7 +62,8 @@ def _read(source: str) -> Table:
     with options.as_run_errors(), LiveJudge() as judge:
         admission = Admission(judge)
         admission.measure(nominees)
-    options.note(admission.memcheck())
+        admission.memcheck()
+    options.note(admission.memcheck_summary)
     for gemm, reason in admission.rejected.items():
         options.note(f"{gemm.shape} is left out: {reason}")
     return admission.table

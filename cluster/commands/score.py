@@ -14,7 +14,7 @@ from hgemm.files import read_text
 from reward.judge import LiveJudge
 from reward.operators.fast_p import THRESHOLDS, fast_p
 from reward.operators.kernelbench import read_folder
-from reward.records import JudgeError, Verdict
+from reward.records import JudgeError, Verdict, last_line
 from reward.tasks import OperatorTask
 
 _SUFFIXES = (".cu", ".md", ".txt")
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
                         candidate if isinstance(candidate, Verdict) else judge.judge([(task, candidate)])[0]
                     )
             except JudgeError as error:
-                unjudged[task.name] = f"the judge failed: {options.last_line(error)}"
+                unjudged[task.name] = f"the judge failed: {last_line(error)}"
                 faults += 1
 
     figures = fast_p(verdicts.values(), problems.files, args.p)

@@ -2,10 +2,10 @@
 
 import argparse
 import json
+import shlex
 import sys
-import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from cluster.arguments import add_json
 from cluster.errors import RunError, UsageError
 from cluster.strategy_options import Setting
 from cluster.trained_policy import TrainedPolicy
-from cluster.tuning import nominee_of, search_shapes
+from cluster.tuning import Suggestions, Tuning
 from hgemm.card import detect_card
 from hgemm.gemm import Gemm
 from hgemm.schedules import FAMILIES, Schedule, parse_schedule
@@ -33,8 +33,6 @@ from rollout.strategies.sweep import Sweep
 _BUDGET = 64
 _POLICY_SEEDS = 4
 
-Suggestions = Mapping[Gemm, Sequence[Nominee]]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_shapes(parser)
@@ -45,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=options.positive, help=f"measurements a shape, but for sweep ({_BUDGET})")
     parser.add_argument("--seed", type=int, default=0, help="of every strategy but sweep")
     parser.add_argument("--guesses", type=options.positive, default=24, help="schedules that sweep times at first")
-    parser.add_argument("--rounds", type=int, default=3, help="rounds of its local search after that")
+    parser.add_argument("--rounds", type=options.not_negative, default=3, help="rounds of its local search after that")
     parser.add_argument("--out", type=Path, default=Path("table.json"), help="made, or added to")
+    parser.add_argument("--resume", action="store_true", help="leave out the shapes that --out holds already")
     strategy_options.add_arguments(parser)
     add_json(parser)
 
@@ -55,69 +54,71 @@ def run(args: argparse.Namespace) -> int:
     gemms, out = options.products(args, args.shapes), options.writable(args.out)
     policy = _check(args)
     from_run = best_of_run(policy.run.path) if policy and args.strategy == "sweep" else {}
-    with options.as_usage_errors():
-        earlier = Table.load(out) if out.exists() else None
-    card = detect_card()
-    if earlier and earlier.card.name != card.name:
-        raise UsageError(f"{out} was tuned on {earlier.card.name}, and this is {card.name}: choose another --out")
-    table = earlier or Table(card)
-    known = options.merged_tables(args.table, card) if args.table else table_for(card)
-    known.entries |= table.entries
-    if args.shared_kib:
-        card = replace(card, shared_bytes=min(card.shared_bytes, args.shared_kib << 10))
-    space = legal_space(card, args.family)
-    setting = Setting(card, space, bool(args.family or args.shared_kib), known, out.with_suffix(".transcripts"))
-    fault = None
+    table = _table_at(out)
+    gemms = [gemm for gemm in gemms if not (args.resume and gemm in table.entries)]
+    setting, fault = _setting(table, args), None
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # vLLM logs to standard output.
         stack.enter_context(options.as_run_errors())
         with options.as_usage_errors():
             archive = stack.enter_context(Archive(out.with_suffix(".archive.sqlite")))
-        judge = stack.enter_context(LiveJudge(workers=args.workers))
-        admission = Admission(judge)
-        if args.strategy == "sweep":
+        tuning = Tuning(stack.enter_context(LiveJudge(workers=args.workers)), archive, table, out)
+        if not gemms:
+            options.note(f"{out} holds every shape already")
+        elif args.strategy == "sweep":
+            sweep = Sweep(setting.card, tuning.screen, args.guesses, args.family)
             suggestions = _suggestions(policy, gemms, from_run, setting, args)
-            _sweep(judge, admission, gemms, setting, from_run, suggestions, args)
+            tuning.sweep(sweep, suggestions, _known_schedules(setting.table, from_run), setting.table, args.rounds)
         else:
             entrant = (
                 strategy_options.policy_entrant("policy", policy, setting, args)
                 if policy
                 else strategy_options.untrained_entrant(args.strategy, setting, args)
             )
-            fit = [gemm for gemm in gemms if space(gemm)]
-            nominees, reasons, fault = search_shapes(entrant, fit, args.budget or _BUDGET, args.seed, judge, archive)
-            admission.rejected |= reasons
-            admission.measure(nominees)
-        archive.add(admission.verdicts)
-    memcheck = admission.memcheck()
-    for gemm, entry in admission.table.entries.items():
-        table.offer(gemm, entry)
-    if table.entries:
-        table.save(out)
+            fit = [gemm for gemm in gemms if setting.space(gemm)]
+            fault = tuning.search(entrant, fit, args.budget or _BUDGET, args.seed)
+    _report(tuning.admission, gemms, args)
+    if fault:
+        raise RunError(f"{fault}. What it had found is kept, and --resume goes on from there")
+    return 0 if all(gemm in tuning.admission.table.entries for gemm in gemms) else 1
 
-    tuned = admission.table.entries
+
+def _table_at(out: Path) -> Table:
+    with options.as_usage_errors():
+        earlier = Table.load(out) if out.exists() else None
+    card = detect_card()
+    if earlier and earlier.card.name != card.name:
+        raise UsageError(f"{out} was tuned on {earlier.card.name}, and this is {card.name}: choose another --out")
+    return replace(earlier, card=card) if earlier else Table(card)
+
+
+def _setting(table: Table, args: argparse.Namespace) -> Setting:
+    card = table.card
+    known = options.merged_tables(args.table, card) if args.table else table_for(card)
+    known.entries |= table.entries
+    if args.shared_kib:
+        card = replace(card, shared_bytes=min(card.shared_bytes, args.shared_kib << 10))
+    narrowed = bool(args.family or args.shared_kib)
+    return Setting(card, legal_space(card, args.family), narrowed, known, args.out.with_suffix(".transcripts"))
+
+
+def _report(admission: Admission, gemms: Sequence[Gemm], args: argparse.Namespace) -> None:
+    tuned, card, out = admission.table.entries, admission.table.card.name, str(args.out)
     failed = {g.shape: admission.rejected.get(g, "no schedule could run it here") for g in gemms if g not in tuned}
     speedup = geometric_mean(entry.speedup for entry in tuned.values()) if tuned else None
     if args.json:
         origins = Counter(entry.found_by for entry in tuned.values())
-        report = {
-            "table": str(out),
-            "card": card.name,
-            "strategy": args.strategy,
-            "tuned": len(tuned),
-            "speedup": speedup,
-            "found_by": origins,
-        }
-        print(json.dumps({**report, "failed": failed, "memcheck": memcheck}, indent=2))
-    else:
-        for shape, reason in failed.items():
-            print(f"{shape} was not tuned: {reason}")
-        if speedup:
-            print(f"Tuned {len(tuned)} shapes on {card.name}: {speedup:.3f} times cuBLASLt tuned, in geometric mean.")
-            print(f"{memcheck}\nNext: hgemm.use_table({str(out)!r}), or `gemmsmith export {out}`.")
-    if fault:
-        raise RunError(f"{fault}. What it had found is kept")
-    return 1 if failed else 0
+        report = {"table": out, "card": card, "strategy": args.strategy, "tuned": len(tuned), "speedup": speedup}
+        report |= {"found_by": origins, "failed": failed, "memcheck": admission.memcheck_summary}
+        print(json.dumps(report, indent=2))
+        return
+    for shape, reason in failed.items():
+        print(f"{shape} was not tuned: {reason}")
+    if speedup:
+        worst = min(tuned, key=lambda gemm: tuned[gemm].speedup)
+        print(f"Tuned {len(tuned)} shapes on {card}: {speedup:.3f} times cuBLASLt tuned, in geometric mean.")
+        print(f"The lowest is {tuned[worst].speedup:.2f}, at {worst.shape}. {admission.memcheck_summary}")
+        print(f"Next: hgemm.use_table({out!r}), or `gemmsmith export {shlex.quote(out)}`.")
 
 
 def _check(args: argparse.Namespace) -> TrainedPolicy | None:
@@ -146,49 +147,13 @@ def _suggestions(
     elif policy:
         with policy.start(setting.card, args.device, setting.space if setting.narrowed else None) as started:
             for task, candidates in started.first_answers([HgemmTask(gemm) for gemm in gemms], _POLICY_SEEDS).items():
-                found[task.gemm] += [nominee_of(candidate, by_policy=True) for candidate in candidates]
+                found[task.gemm] += [Nominee.of(candidate, "policy") for candidate in candidates]
     return found
-
-
-def _sweep(
-    judge: LiveJudge,
-    admission: Admission,
-    gemms: list[Gemm],
-    setting: Setting,
-    from_run: Mapping[Gemm, Nominee],
-    suggestions: Suggestions,
-    args: argparse.Namespace,
-) -> None:
-    def screen(batches: Sequence[tuple[Gemm, Sequence[Schedule]]]) -> Iterable[Mapping[Schedule, float]]:
-        start = time.monotonic()
-        times = judge.screen([(HgemmTask(gemm), schedules) for gemm, schedules in batches])
-        yield from options.progress(times, "searching", len(batches))
-        count = sum(len(schedules) for _, schedules in batches)
-        options.note(f"timed {count} schedules on {len(batches)} shapes in {time.monotonic() - start:.0f} s")
-
-    seeds = {gemm: [schedule for _, schedule in setting.table.nearby(gemm, 2)] for gemm in gemms}
-    for gemm, nominees in suggestions.items():
-        seeds[gemm] += [nominee.kernel for nominee in nominees if isinstance(nominee.kernel, Schedule)]
-    sweep = Sweep(setting.card, screen, args.guesses, args.family)
-    sweep.start(gemms, _known_schedules(setting.table, from_run), seeds)
-    for _ in range(args.rounds):
-        sweep.improve()
-    sweep.specialise()
-    admission.measure({gemm: _nominee(schedule, suggestions[gemm]) for gemm, schedule in sweep.best.items()})
-    files = {gemm: [each for each in suggestions[gemm] if isinstance(each.kernel, str)] for gemm in gemms}
-    for place in range(max(map(len, files.values()))):
-        admission.measure({gemm: nominees[place] for gemm, nominees in files.items() if place < len(nominees)})
 
 
 def _known_schedules(table: Table, from_run: Mapping[Gemm, Nominee]) -> list[Schedule]:
     """Those that have been among the best somewhere."""
-    kernels = [each.kernel for each in table.entries.values()] + [each.kernel for each in from_run.values()]
+    others = [each.kernel for each in from_run.values() if isinstance(each.kernel, Schedule)]
     for times in (recorded.device_us for recorded in Replay.load().timings.values()):
-        kernels += map(parse_schedule, sorted(times, key=times.__getitem__)[:5])
-    return [replace(kernel, fixed=0) for kernel in kernels if isinstance(kernel, Schedule)]
-
-
-def _nominee(schedule: Schedule, suggested: Sequence[Nominee]) -> Nominee:
-    """The run has the credit where the search ended on what it suggested for this very shape."""
-    origins = (each.found_by for each in suggested if each.kernel in (schedule, replace(schedule, fixed=0)))
-    return Nominee(schedule, next(origins, "search"))
+        others += map(parse_schedule, sorted(times, key=times.__getitem__)[:5])
+    return table.schedules + [replace(schedule, fixed=0) for schedule in others]

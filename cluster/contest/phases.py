@@ -19,7 +19,7 @@ from hgemm.card import NoGpuError
 from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule, parse_schedule
 from reward.archive import Archive
-from reward.records import JudgeError
+from reward.records import JudgeError, last_line
 from reward.tasks import HgemmTask
 from rollout.strategies.search import StrategyError
 from rollout.strategies.survey import Survey
@@ -68,7 +68,7 @@ class Contest:
                 try:
                     final = finals.hold(task, rankings)
                 except JudgeError as error:
-                    self.failures.append(f"{task.gemm.shape} is left out: {options.last_line(error)}")
+                    self.failures.append(f"{task.gemm.shape} is left out: {last_line(error)}")
                     continue
                 if final.times_us:
                     self._finals[task] = final
@@ -132,7 +132,7 @@ class Contest:
                 options.note(f"{name} failed: {error}")
             else:
                 log.exception("%s failed", name)
-            self.failures.append(f"{name} failed: {options.last_line(error)}")
+            self.failures.append(f"{name} failed: {last_line(error)}")
         else:
             new = self.judge.measured - measured
             count = f", {new} new {'look-ups in the replay' if self._terms.replay else 'measurements'}" * bool(new)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hgemm.files import read_text
 from reward.child import Child
-from reward.records import JudgeError
+from reward.records import JudgeError, last_line
 from reward.tasks import OperatorTask
 
 _TIMEOUT_S = 300
@@ -50,16 +50,12 @@ def _read(sources: Sequence[tuple[str, str]]) -> Problems:
             try:
                 child.call("__init__", timeout_s=_TIMEOUT_S)
             except JudgeError as error:
-                raise ValueError(f"PyTorch cannot start to read the problems: {_last_line(error)}") from None
+                raise ValueError(f"PyTorch cannot start to read the problems: {last_line(error)}") from None
             for name, source in sources[len(outcomes) :]:
                 try:
                     outcomes[name] = child.call("survey", name, source, timeout_s=_TIMEOUT_S)
                 except JudgeError as error:
-                    outcomes[name] = _last_line(error)
+                    outcomes[name] = last_line(error)
                     break
     tasks = tuple(outcome for outcome in outcomes.values() if isinstance(outcome, OperatorTask))
     return Problems(tasks, {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)})
-
-
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]

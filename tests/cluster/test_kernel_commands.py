@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +83,8 @@ def test_a_missing_gpu_is_named(command, capsys, tmp_path, monkeypatch):
 def test_the_wheel_stands_alone(table, tmp_path):
     assert main(["export", table, "--out", str(tmp_path)]) == 0
     (wheel,) = tmp_path.glob("*.whl")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert wheel.name.startswith(f"hgemm-{project['version']}+")
     install = ["install", "--quiet", "--no-index", "--no-deps", "--target", tmp_path / "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     code = """
