@@ -20,7 +20,7 @@ class Linear(torch.nn.Linear):
 def patch(model: torch.nn.Module) -> int:
     """Makes each plain `nn.Linear` use `hgemm.linear`, and returns how many. Parameters and hooks stay as they are.
 
-    Subclasses are left alone, as they have a `forward` of their own.
+    Subclasses are left alone, and so are layers whose `forward` has been replaced, as Accelerate's offloading does.
     """
     return _retype(model, torch.nn.Linear, Linear)
 
@@ -29,8 +29,12 @@ def unpatch(model: torch.nn.Module) -> int:
     return _retype(model, Linear, torch.nn.Linear)
 
 
+def _is_plain(module: torch.nn.Module, *kinds: type[torch.nn.Module]) -> bool:
+    return type(module) in kinds and "forward" not in vars(module)
+
+
 def _retype(model: torch.nn.Module, old: type[torch.nn.Module], new: type[torch.nn.Module]) -> int:
-    layers = [module for module in model.modules() if type(module) is old]
+    layers = [module for module in model.modules() if _is_plain(module, old)]
     for layer in layers:
         layer.__class__ = new
     return len(layers)
@@ -40,21 +44,27 @@ class Shapes(Counter[tuple[int, int, int]]):
     """How many times each (M, N, K) was computed."""
 
     def save(self, path: Path | str) -> None:
-        """Writes a file for `gemmsmith tune --shapes`."""
+        """Writes a file for `gemmsmith tune --shapes`. Raises `ValueError` if nothing was recorded."""
+        if not self:
+            raise ValueError("no shapes were recorded: no plain nn.Linear without a bias ran inside the `with` block")
         rows = (f"{m},{n},{k},{calls}\n" for (m, n, k), calls in self.most_common())
         publish(Path(path), "".join(["m,n,k,calls\n", *rows]).encode())
 
 
 @contextmanager
 def record_shapes(model: torch.nn.Module) -> Iterator[Shapes]:
-    """Counts the products of the model's linear layers while the block runs, on any device."""
+    """Counts, while the block runs on any device, the products that `patch` can give to our kernels.
+
+    A layer with a bias stays with PyTorch, so tuning its shape would be wasted.
+    """
     shapes = Shapes()
 
     def count(layer: Any, _inputs: Any, output: torch.Tensor) -> None:
         if output.numel() and layer.in_features:
             shapes[output.numel() // layer.out_features, layer.out_features, layer.in_features] += 1
 
-    hooks = [layer.register_forward_hook(count) for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    layers = [each for each in model.modules() if _is_plain(each, torch.nn.Linear, Linear) and each.bias is None]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
     try:
         yield shapes
     finally:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -38,20 +39,30 @@ def test_patching_and_recording(tmp_path):
     class Special(torch.nn.Linear):
         pass
 
-    model = torch.nn.Sequential(torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 4), Special(4, 4))
+    wrapped = torch.nn.Linear(4, 2, bias=False)
+    wrapped.forward = partial(wrapped.forward)
+    plain = torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 12, bias=False), torch.nn.Linear(12, 4)
+    model = torch.nn.Sequential(*plain, Special(4, 4, bias=False), wrapped)
     x, names = torch.randn(2, 3, 8), list(model.state_dict())
     expected = model(x)
-    assert (hgemm.patch(model), hgemm.patch(model)) == (2, 0)
+    assert (hgemm.patch(model), hgemm.patch(model)) == (3, 0)
     with hgemm.record_shapes(model) as shapes:
         assert torch.equal(model(x), expected)
         model(x)
     model(x[0])
-    assert shapes == {(6, 16, 8): 2, (6, 4, 16): 2, (6, 4, 4): 2}
+    assert shapes == {(6, 16, 8): 2, (6, 12, 16): 2}
     shapes.save(tmp_path / "shapes.csv")
-    assert read_shapes([str(tmp_path / "shapes.csv")]) == [Gemm(6, 16, 8), Gemm(6, 4, 16), Gemm(6, 4, 4)]
+    assert read_shapes([str(tmp_path / "shapes.csv")]) == [Gemm(6, 16, 8), Gemm(6, 12, 16)]
     assert list(model.state_dict()) == names
-    assert hgemm.unpatch(model) == 2
+    assert hgemm.unpatch(model) == 3
     assert type(model[0]) is torch.nn.Linear
+
+
+def test_a_model_with_nothing_to_tune_is_told_so(tmp_path):
+    with hgemm.record_shapes(layer := torch.nn.Linear(8, 8)) as shapes:
+        layer(torch.ones(8))
+    with pytest.raises(ValueError, match="without a bias"):
+        shapes.save(tmp_path / "shapes.csv")
 
 
 def test_schedules_need_no_pytorch():
