@@ -1,5 +1,6 @@
 """Refusals and limits, with the real NVRTC."""
 
+import contextlib
 import os
 import re
 import signal
@@ -153,14 +154,21 @@ def test_passing_a_limit_costs_one_candidate(limits, words):
         assert verdict_of(compiler, EMPTY).status == "compiled"
 
 
+def end(process, sent):
+    process.send_signal(sent)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGSEGV, "compile_error"), (signal.SIGKILL, "compiled")])
 def test_a_crash_is_the_candidates_and_a_kill_is_not(sent, status):
     others = compiler_processes()
     with Compiler(H100, JudgeConfig()) as compiler:
         assert verdict_of(compiler, EMPTY).status == "compiled"
         (process,) = set(compiler_processes()) - set(others)
-        threading.Timer(0.3, os.kill, (process.pid, sent)).start()
-        assert verdict_of(compiler, "#include <cute/tensor.hpp>\n" + EMPTY).status == status
+        process.suspend()  # So the next compile is still waiting for its answer when the signal comes.
+        threading.Timer(1, end, (process, sent)).start()
+        assert verdict_of(compiler, "int unused();\n" + EMPTY).status == status
         assert verdict_of(compiler, EMPTY + "\n").status == "compiled"
     assert set(compiler_processes()) == set(others)
 
