@@ -1,6 +1,6 @@
 """Text to tokens and back, in the model's chat template if it has one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -27,9 +27,13 @@ class Chat:
         return cls(AutoTokenizer.from_pretrained(base), [stops] if isinstance(stops, int) else stops or [])
 
     def encode_prompt(self, text: str) -> tuple[int, ...]:
+        return self.encode_messages([{"role": "user", "content": text}])
+
+    def encode_messages(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
+        """A conversation, up to where the model's reply begins."""
         if not self.tokenizer.chat_template:
+            text = "\n\n".join(message["content"] for message in messages)
             return tuple(self.tokenizer.encode(text + (ANSWER if self.compact else "\n\nAnswer:\n")))
-        messages = [{"role": "user", "content": text}]
         chat = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         return tuple(self.tokenizer.encode(chat, add_special_tokens=False))  # The template has put them in.
 

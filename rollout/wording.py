@@ -1,6 +1,6 @@
 """The text of prompts, for a pretrained model and for the small Llama."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from configs.rollout import Form, RolloutConfig
@@ -16,7 +16,7 @@ MAX_QUOTED_CHARACTERS = 600
 
 _FILE_RULES = """The file holds device code only, is compiled by NVRTC, and may use inline PTX, WMMA, CuTe and the \
 <hgemm/...> headers. A comment says how to launch it, and may add smem=BYTES, cluster=(...) and args=(...):"""
-_GEMM_HEAD = """// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
+GEMM_HEAD = """// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
 extern "C" __global__ void gemm(const __half* a, const __half* b, __half* c, int m, int n, int k)"""
 _OPERATOR_HEAD = """// launch: op grid=(EXPRESSIONS OF THE TASK'S SIZES) block=256
 extern "C" __global__ void op(THE TASK'S DEFAULT ARGUMENTS)"""
@@ -24,10 +24,6 @@ _PARTS = """Answer in three parts.
 Analysis: briefly, why the faster of any kernels below is faster, and what still limits it.
 Design: briefly, what you will do to beat it.
 Code: """
-_MENU = "\n".join(
-    " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
-    for name, family in FAMILIES.items()
-)
 _INSTRUCTIONS: dict[Form, str] = {
     "schedule": f"Give the fastest schedule in one line: a kernel family ({', '.join(FAMILIES)}), then its parameters.",
     "source": f"Write the fastest correct CUDA kernel. {_FILE_RULES}\n$head\n"
@@ -50,9 +46,9 @@ class Context:
 
 def full_prompt(task: Task, card: Card, config: RolloutConfig, context: Context) -> str:
     """What is the same for every task comes first, where a prefix cache can keep it."""
-    parts = [_INSTRUCTIONS[config.form].replace("$head", _GEMM_HEAD if isinstance(task, HgemmTask) else _OPERATOR_HEAD)]
+    parts = [_INSTRUCTIONS[config.form].replace("$head", GEMM_HEAD if isinstance(task, HgemmTask) else _OPERATOR_HEAD)]
     if config.form == "schedule" and not config.grammar:  # Under a grammar it would only lengthen every sample.
-        parts.append(_MENU)
+        parts.append(schedule_menu(FAMILIES))
     limits = f", {card.arch}, {card.shared_bytes} bytes of shared memory a block, {card.l2_bytes >> 20} MiB of L2"
     parts += [f"GPU: {card.name}, {card.sms} SMs{'' if config.form == 'schedule' else limits}."]
     return "\n\n".join([*parts, f"Task: {task.statement}", *_shown(config.form, context)])
@@ -77,6 +73,15 @@ def compact_prompt(task: Task, form: Form, context: Context) -> str:
 def pretraining_prompt(piece: Piece, references: Sequence[Piece]) -> str:
     request = f"Write the CUDA code of `{piece.name}`. {piece.description or ''}".rstrip()
     return "\n\n".join([request, *map(_reference, references)])
+
+
+def schedule_menu(families: Container[str]) -> str:
+    """A line for each family, with the choices for each of its parameters."""
+    return "\n".join(
+        " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
+        for name, family in FAMILIES.items()
+        if name in families
+    )
 
 
 def fenced(source: str) -> str:

@@ -11,12 +11,12 @@ from typing import ClassVar
 
 from configs.rollout import Form
 from hgemm.card import Card
-from hgemm.schedules import FAMILIES
 from reward.records import Candidate, Judge
 from rollout.answers import read_candidate
 from rollout.strategies.chat_model import Message, Reply, ToolCall, calls_in_text
 from rollout.strategies.conversation import Conversation, Moderator
 from rollout.strategies.search import Search, Space
+from rollout.wording import GEMM_HEAD, schedule_menu
 
 _TOOLS = {
     "measure": ("Compiles, checks and times a schedule line or a whole CUDA file. Costs one measurement.", "kernel"),
@@ -33,8 +33,7 @@ that you measure is kept.
 $menu
 - Or it is a CUDA file with device code only, which may use inline PTX, WMMA, CuTe and the <hgemm/...> headers. A \
 comment says how to launch it, and may add smem=BYTES and cluster=(...):
-// launch: gemm grid=(cdiv(N, 16), cdiv(M, 16), 1) block=(16, 16, 1)
-extern "C" __global__ void gemm(const __half* a, const __half* b, __half* c, int m, int n, int k)
+$head
 
 Tools:
 $tools
@@ -71,11 +70,8 @@ class _Acting(Conversation):
             task=search.task.statement,
             card=f"{card.name}, {card.arch}, {card.sms} SMs, {card.shared_bytes} bytes of shared memory a block",
             budget=search.budget,
-            menu="\n".join(
-                " ".join([name, *(f"{key}={'|'.join(map(str, values))}" for key, values in family.CHOICES.items())])
-                for name, family in FAMILIES.items()
-                if any(schedule.family == name for schedule in schedules)
-            ),
+            menu=schedule_menu({schedule.family for schedule in schedules}),
+            head=GEMM_HEAD,
             tools="\n".join(f"- {name}({argument or ''}): {text}" for name, (text, argument) in _TOOLS.items()),
             call_form=self._call_form,
         )

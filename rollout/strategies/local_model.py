@@ -30,12 +30,7 @@ class LocalModel:
         return replies
 
     def _request(self, ask: Ask) -> Request | None:
-        messages, tokenizer = as_plain_text(ask.messages), self.chat.tokenizer
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            prompt = tuple(tokenizer.encode(text, add_special_tokens=False))
-        else:
-            prompt = self.chat.encode_prompt("\n\n".join(message["content"] for message in messages))
+        prompt = self.chat.encode_messages(as_plain_text(ask.messages))
         room = self.context_tokens - len(prompt)
         if room < min(ask.max_tokens, _LEAST_REPLY_TOKENS):
             return None

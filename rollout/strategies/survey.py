@@ -1,16 +1,15 @@
 """A search far longer than any strategy's, to find the best known kernel that they are held against."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from hgemm.card import Card
-from hgemm.estimate import estimate_us
 from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule, neighbours, parse_schedule
 from hgemm.table import Table
 from reward.records import Judge
+from rollout.strategies.favourites import favourites, kind_of
 from rollout.strategies.nearest import Nearest
 from rollout.strategies.random_search import shuffled
 from rollout.strategies.search import Search, Space, measure_schedules
@@ -18,7 +17,6 @@ from rollout.strategies.search import Search, Space, measure_schedules
 # Shares of the budget. Local search has the rest.
 _NEARBY, _FAVOURITES, _RANDOM = 0.08, 0.3, 0.14
 _LOCAL_ROUNDS = 6
-_ALIKE = 3  # The most favourites that may share a tile and a split, since the cost model errs by the tile.
 
 
 @dataclass(frozen=True)
@@ -39,18 +37,10 @@ class Survey:
         yield from self.leads.get(gemm, ())
         for share, source in (
             (_NEARBY, Nearest(self.space, self.table).ranked(gemm)),
-            (_FAVOURITES, self._favourites(gemm, card)),
+            (_FAVOURITES, favourites(self.space(gemm), gemm, card, _kind_and_swap)),
             (_RANDOM, shuffled(self.space(gemm), search.rng("survey"))),
         ):
             yield from search.untried(source, round(share * search.budget))
-
-    def _favourites(self, gemm: Gemm, card: Card) -> Iterator[Schedule]:
-        kinds: Counter[tuple[object, ...]] = Counter()
-        for schedule in sorted(self.space(gemm), key=lambda schedule: estimate_us(schedule, gemm, card)):
-            kind = (schedule.family, *(schedule.parameters.get(name) for name in ("m", "n", "split", "swap")))
-            kinds[kind] += 1
-            if kinds[kind] <= _ALIKE:
-                yield schedule
 
     def _around_best(self, search: Search, card: Card) -> Iterator[Schedule]:
         """The neighbours of the fastest so far, then those of the next, and at last any schedule."""
@@ -59,3 +49,7 @@ class Survey:
         leaders = (parse_schedule(line) for trial in search.ranked() if (line := trial.candidate.schedule))
         near = (each for leader in leaders for each in neighbours(leader, gemm, card) if each in allowed)
         return chain(near, shuffled(self.space(gemm), search.rng(search.left)))
+
+
+def _kind_and_swap(schedule: Schedule) -> Hashable:
+    return kind_of(schedule), schedule.parameters.get("swap")

@@ -1,22 +1,22 @@
 """A local search over schedules, in which neighbouring shapes share what they find."""
 
 import random
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from hgemm.card import Card
 from hgemm.estimate import estimate_us
 from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule, draw_schedule, neighbours
 from hgemm.table import Entry, Table
+from rollout.strategies.favourites import ALIKE, favourites, kind_of
 
 Screen = Callable[[Sequence[tuple[Gemm, Sequence[Schedule]]]], Iterable[Mapping[Schedule, float]]]
 """Rough times for each shape's schedules, in order. A shape that cannot be run gets none."""
 
 _POOL_DRAWS = 800
 _NEARBY = 8
-_ALIKE = 3  # The most first guesses that may share a tile and a split, since the cost model errs by the tile.
 # From this volume on a call takes a millisecond, and a card at its power cap varies by more than the best schedules
 # differ. Few are tried, and the cost model has as much say as the clock.
 _HUGE = 2**38
@@ -55,7 +55,7 @@ class Sweep:
             challengers[gemm] = [other for _, other in table.nearby(gemm, _NEARBY)]
             if gemm.volume >= _HUGE:
                 variations = neighbours(best, gemm, self.card)
-                challengers[gemm] += self._guess(gemm, variations, _ALIKE)
+                challengers[gemm] += self._guess(gemm, variations, ALIKE)
             else:
                 if mirror := self.best.get(replace(gemm, m=gemm.n, n=gemm.m)):
                     challengers[gemm] += [mirror, mirror.mirrored()]
@@ -74,15 +74,7 @@ class Sweep:
 
     def _guess(self, gemm: Gemm, pool: Sequence[Schedule], count: int) -> list[Schedule]:
         legal = (schedule for schedule in pool if schedule.why_unfit(gemm, self.card) is None)
-        kinds: Counter[tuple[object, ...]] = Counter()
-        chosen: list[Schedule] = []
-        for schedule in sorted(legal, key=lambda schedule: estimate_us(schedule, gemm, self.card)):
-            if len(chosen) >= count:
-                break
-            kinds[_kind(schedule)] += 1
-            if kinds[_kind(schedule)] <= _ALIKE:
-                chosen.append(schedule)
-        return chosen
+        return list(islice(favourites(legal, gemm, self.card), count))
 
     def _ranked(self, gemm: Gemm, times_us: Mapping[Schedule, float]) -> list[Schedule]:
         if gemm.volume < _HUGE:
@@ -106,8 +98,4 @@ class Sweep:
                 best, *others = self._ranked(gemm, times_us)
                 self.best[gemm] = best
                 close = [each for each in others if times_us[each] <= _CLOSE * times_us[best]]
-                self._runners_up[gemm] = next((each for each in close if _kind(each) != _kind(best)), best)
-
-
-def _kind(schedule: Schedule) -> tuple[object, ...]:
-    return schedule.family, *(schedule.parameters[name] for name in ("m", "n", "split"))
+                self._runners_up[gemm] = next((each for each in close if kind_of(each) != kind_of(best)), best)
