@@ -1,4 +1,4 @@
-"""The arguments that name the model of `refine` and `agent`, and starting it."""
+"""A model that is not trained, as `refine`, `agent` and `corpus` use one: its arguments, and starting it."""
 
 import argparse
 from collections.abc import Iterator
@@ -13,9 +13,14 @@ from cluster.quiet import silence_telemetry
 from configs.policy import PolicyConfig
 from configs.rollout import Form, RolloutConfig
 from hgemm.card import gpu_count
-from rollout.corpus.describing import KEY_VARIABLE
+from rollout.api_key import KEY_VARIABLE
+from rollout.chat import Chat
+from rollout.engine import Engine
+from rollout.policy import create_policy
+from rollout.sampler import start_engine
 from rollout.strategies.chat_model import ChatModel
 from rollout.strategies.conversation import Limits, Moderator
+from rollout.strategies.local_model import LocalModel
 
 GPU_MEMORY_SHARE = 0.6  # The judge needs the rest.
 
@@ -40,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     if not (args.model or "").strip():
         raise UsageError("refine and agent need --model NAME, and --endpoint URL if a server runs it")
-    if args.endpoint is not None and not _is_url(args.endpoint):
+    if args.endpoint is not None and not is_url(args.endpoint):
         raise UsageError("--endpoint takes a URL such as http://localhost:8000/v1")
 
 
@@ -53,6 +58,18 @@ def pick_device(wish: str | None) -> str:
     return wish or ("cuda" if usable else "cpu")
 
 
+def load(model: str, context_tokens: int, config: RolloutConfig, device: str | None = None) -> tuple[Chat, Engine]:
+    """On this machine. An error names the flags, and not the keys of a training config."""
+    silence_telemetry()
+    try:
+        policy = PolicyConfig(model=model, context_tokens=context_tokens)
+        base = create_policy(policy, Path())
+        return Chat.load(base), start_engine(base, policy, config, device=pick_device(device))
+    except (OSError, ValueError, ModuleNotFoundError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(cause.replace("policy.model=", "").replace("policy.context_", "--context-")) from None
+
+
 @contextmanager
 def start(args: argparse.Namespace, transcripts: Path) -> Iterator[Moderator]:
     limits = Limits(reply_tokens=args.reply_tokens, tokens=args.max_tokens, time_s=args.max_seconds)
@@ -60,7 +77,7 @@ def start(args: argparse.Namespace, transcripts: Path) -> Iterator[Moderator]:
         yield Moderator(model, limits, transcripts)
 
 
-def _is_url(text: str) -> bool:
+def is_url(text: str) -> bool:
     try:
         parts = urlsplit(text)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -77,20 +94,8 @@ def _model(args: argparse.Namespace) -> Iterator[ChatModel]:
             endpoint = Endpoint(args.model, args.endpoint, args.request_seconds, args.tries - 1)
         yield endpoint
         return
-    silence_telemetry()
-    from rollout.chat import Chat
-    from rollout.policy import create_policy
-    from rollout.sampler import start_engine
-    from rollout.strategies.local_model import LocalModel
-
-    policy = PolicyConfig(model=args.model, context_tokens=args.context_tokens)
     config = RolloutConfig(engine=args.engine, grammar=False, gpu_memory_share=GPU_MEMORY_SHARE, max_sequences=16)
-    try:
-        base = create_policy(policy, Path())
-        chat, engine = Chat.load(base), start_engine(base, policy, config, device=pick_device(args.device))
-    except (OSError, ValueError, ModuleNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UsageError(cause.replace("policy.model=", "").replace("policy.context_", "--context-")) from None
+    chat, engine = load(args.model, args.context_tokens, config, args.device)
     with closing(engine):
         yield LocalModel(args.model, engine, chat, args.context_tokens)
         engine.sleep()

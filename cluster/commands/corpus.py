@@ -12,28 +12,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 from rich.progress import track
 
+from cluster import frozen_model
 from cluster.arguments import add_json
 from cluster.console import plain_console
 from cluster.errors import RunError, UsageError
-from cluster.quiet import redact, silence_telemetry
+from cluster.quiet import redact
 from cluster.run_dir import RunDirectory
-from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
-from hgemm.card import gpu_count
 from reward.archive import Archive
-from rollout.chat import Chat
+from rollout.api_key import KEY_VARIABLE
 from rollout.corpus.cutting import cut_path
-from rollout.corpus.describing import (
-    KEY_VARIABLE,
-    Describer,
-    DescriberError,
-    EndpointDescriber,
-    EngineDescriber,
-    describe_all,
-)
+from rollout.corpus.describing import Describer, DescriberError, EndpointDescriber, EngineDescriber, describe_all
 from rollout.corpus.store import Corpus, Piece
-from rollout.policy import create_policy
-from rollout.sampler import start_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +85,9 @@ def _check(args: argparse.Namespace) -> None:
             raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
     if args.retries < 0:
         raise UsageError(f"--retries must not be negative, not {args.retries}")
-    if args.endpoint and not (args.model and args.endpoint.startswith(("http://", "https://"))):
+    if args.max_tokens >= args.context_tokens and not args.endpoint:
+        raise UsageError("--max-tokens leaves no room for the code: lower it, or raise --context-tokens")
+    if args.endpoint and not (args.model and frozen_model.is_url(args.endpoint)):
         raise UsageError("--endpoint takes a URL such as http://localhost:8000/v1, and needs --model")
 
 
@@ -120,16 +112,13 @@ def _describer(args: argparse.Namespace) -> Iterator[Describer]:
     if args.endpoint:
         yield EndpointDescriber(args.model, args.endpoint, args.max_tokens, args.retries)
         return
-    silence_telemetry()
-    policy = PolicyConfig(model=args.model, context_tokens=args.context_tokens)
     config = RolloutConfig(
         engine=args.engine, grammar=False, tensor_parallel=args.tensor_parallel, max_sequences=args.batch
     )
-    base = create_policy(policy, args.out)
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output.
-        engine = start_engine(base, policy, config, device="cuda" if gpu_count() else "cpu")
+        chat, engine = frozen_model.load(args.model, args.context_tokens, config)
         with contextlib.closing(engine):
-            yield EngineDescriber(args.model, engine, Chat.load(base), args.max_tokens, args.context_tokens)
+            yield EngineDescriber(args.model, engine, chat, args.max_tokens, args.context_tokens)
 
 
 def _in_words(report: dict[str, Any]) -> str:

@@ -1,17 +1,15 @@
 """Has a model describe pieces: on one of our engines, or behind an OpenAI-compatible endpoint."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
+from rollout.api_key import read_key, without_key
 from rollout.chat import Chat
 from rollout.corpus.store import Corpus, Piece
 from rollout.engine import Engine, Request
 from rollout.wording import fenced
 
-KEY_VARIABLE = "GEMMSMITH_API_KEY"
-"""Not OpenAI's own variable, whose key would then go to whichever endpoint was named."""
 TEMPERATURE = 0.3
 
 
@@ -79,7 +77,7 @@ class EndpointDescriber:
         from openai import OpenAI
 
         self.model, self._max_tokens = model, max_tokens
-        self._client = OpenAI(base_url=url, api_key=os.environ.get(KEY_VARIABLE) or "none", max_retries=retries)
+        self._client = OpenAI(base_url=url, api_key=read_key(), max_retries=retries)
 
     def describe(self, pieces: Sequence[Piece], attempt: int) -> Iterator[tuple[Piece, str]]:
         from openai import APIError, BadRequestError
@@ -94,9 +92,12 @@ class EndpointDescriber:
                     errors.append(error)
         # A bad request among good ones is that piece's own, as when it is too long for the model.
         if fatal := [error for error in errors if not isinstance(error, BadRequestError)]:
-            raise DescriberError(f"{self._client.base_url} failed: {fatal[0].message[:200]}")
+            raise self._error("failed", fatal[0].message)
         if not attempt and len(errors) == len(pieces) > 1:
-            raise DescriberError(f"{self._client.base_url} refused a whole batch: {errors[0].message[:200]}")
+            raise self._error("refused a whole batch", errors[0].message)
+
+    def _error(self, what: str, message: str) -> DescriberError:
+        return DescriberError(f"{self._client.base_url} {what}: {without_key(message, self._client.api_key)[:200]}")
 
     def _ask(self, piece: Piece) -> str:
         reply = self._client.chat.completions.create(

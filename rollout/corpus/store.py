@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from hgemm.files import publish
+from hgemm.files import check_version, publish
 
 FORMAT = 1
 
@@ -32,10 +32,6 @@ class Piece:
         """The same for pieces that differ only in spacing."""
         return hashlib.sha256("".join(self.text.split()).encode(errors="replace")).hexdigest()[:24]
 
-    @property
-    def origin(self) -> str:
-        return f"{self.file}:{self.line}"
-
 
 class Corpus:
     """Pieces and descriptions are only ever added. Every fault in the input is a `ValueError`."""
@@ -54,11 +50,13 @@ class Corpus:
                 raise ValueError(f"{directory} holds other files and no corpus: give an empty or new folder")
             publish(corpus._manifest, json.dumps({"format": FORMAT}).encode())
         try:
-            version = int(json.loads(corpus._manifest.read_bytes())["format"])
+            version = json.loads(corpus._manifest.read_bytes())["format"]
         except (OSError, ValueError, LookupError, TypeError):
             raise ValueError(f"{directory} is not a corpus: make one with `gemmsmith corpus`") from None
-        if version > FORMAT:
-            raise ValueError(f"{directory} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade it")
+        try:
+            check_version(version, FORMAT)
+        except ValueError as error:
+            raise ValueError(f"cannot read the corpus in {directory}: {error}") from None
         return corpus
 
     def pieces(self, without: Collection[str] = ()) -> list[Piece]:

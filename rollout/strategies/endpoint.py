@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import openai
 
-from rollout.corpus.describing import KEY_VARIABLE
+from rollout.api_key import KEY_VARIABLE, read_key, without_key
 from rollout.strategies.chat_model import Ask, NoReply, Reply, ToolCall, as_plain_text, estimate_tokens
 
 # Where a server refuses a request with one of these words, it is asked again in another way.
@@ -21,15 +20,13 @@ class Endpoint:
 
     def __init__(self, name: str, url: str, timeout_s: float, retries: int) -> None:
         self.name, self._url, self._timeout_s, self._retries = name, url, timeout_s, retries
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = read_key()
         self._quirks: set[str] = set()
-        if not (self._key.isascii() and self._key.isprintable()):  # The client's own error would quote it.
-            raise ValueError(f"{KEY_VARIABLE} holds characters that a key cannot have: set it again")
 
     def reply(self, asks: Sequence[Ask], within_s: float) -> list[Reply | NoReply]:
         async def ask_all() -> list[Reply | NoReply]:
             settings: dict[str, Any] = {"timeout": self._timeout_s, "max_retries": self._retries}
-            async with openai.AsyncOpenAI(base_url=self._url, api_key=self._key or "none", **settings) as client:
+            async with openai.AsyncOpenAI(base_url=self._url, api_key=self._key, **settings) as client:
                 return await asyncio.gather(*(self._ask(client, ask, within_s) for ask in asks))
 
         return asyncio.run(ask_all())
@@ -41,7 +38,7 @@ class Endpoint:
         except TimeoutError:
             return NoReply("its time ran out")
         except openai.APIError as error:
-            cause = self._without_key(" ".join(error.message.split()))[:200]
+            cause = without_key(" ".join(error.message.split()), self._key)[:200]
             advice = f" (the key is read from {KEY_VARIABLE})" * isinstance(error, openai.AuthenticationError)
             own_fault = getattr(error, "status_code", None) in (400, 413, 422)
             return NoReply(f"the endpoint failed: {cause}{advice}", fatal=not own_fault)
@@ -68,7 +65,7 @@ class Endpoint:
 
     def _read(self, completion: Any, ask: Ask) -> Reply:
         choice = completion.choices[0]
-        text = self._without_key(str(choice.message.content or ""))
+        text = without_key(str(choice.message.content or ""), self._key)
         calls = tuple(map(self._read_call, choice.message.tool_calls or ()))
         counted = getattr(completion.usage, "total_tokens", None)
         tokens = int(counted or estimate_tokens(ask.messages, ask.tools, text, calls))
@@ -79,8 +76,4 @@ class Endpoint:
         function = getattr(call, "function", None)
         name, arguments = getattr(function, "name", None), getattr(function, "arguments", None) or "{}"
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return ToolCall(str(getattr(call, "id", None) or ""), str(name or ""), self._without_key(arguments))
-
-    def _without_key(self, text: str) -> str:
-        """A server may quote the key. A very short one is a placeholder, and would match ordinary words."""
-        return text.replace(self._key, "***") if len(self._key) > 7 else text
+        return ToolCall(str(getattr(call, "id", None) or ""), str(name or ""), without_key(arguments, self._key))

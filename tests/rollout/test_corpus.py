@@ -1,6 +1,7 @@
 """The corpus, from files to examples. The endpoint is a local stand-in, behind the real client."""
 
 import json
+import shutil
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +22,7 @@ from rollout.corpus.retrieval import Retriever
 from rollout.corpus.store import Corpus, Piece
 
 HEADERS = Path(hgemm.__file__).parent / "include"
+STORED = Path(__file__).parents[1] / "fixtures" / "v1" / "corpus"
 SCALE = """// Scales a row.
 template <int N>
 MY_DEVICE
@@ -51,12 +53,12 @@ def endpoint(monkeypatch):
             self.rfile.read(int(self.headers["Content-Length"]))
             server.keys.append(self.headers["Authorization"])
             status, text = server.script.pop(0) if server.script else (200, "<think>Hm.</think> It adds.\n```code```")
-            body = json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+            body = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
             self.send_response(status)
             for name, value in (("Content-Type", "application/json"), ("retry-after-ms", "1")):
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(json.dumps(body).encode())
 
         def log_message(self, *_):
             pass
@@ -74,7 +76,7 @@ def test_functions_are_cut_whole_with_their_comment_and_origin():
         f"// Copyright someone\nvoid first() {{}}\nnamespace n {{\n{SCALE}\nstruct S {{\n{method}\n}};\nvoid f();\n}}"
     )
     pieces = list(cut_code(text + "\nvoid broken() { int = ; }", "a.cuh", skipped := Counter()))
-    assert [(piece.name, piece.origin, piece.text) for piece in pieces] == [
+    assert [(piece.name, f"{piece.file}:{piece.line}", piece.text) for piece in pieces] == [
         ("first", "a.cuh:2", "void first() {}"),
         ("scale", "a.cuh:4", SCALE),
         ("at", "a.cuh:12", method.strip()),
@@ -114,8 +116,36 @@ def test_bad_input_is_refused(corpus_command, tmp_path):
     out.mkdir()
     (out / "notes.txt").write_text("mine")
     assert "holds other files" in corpus_command(HEADERS, status=2)
+    assert "takes a URL" in corpus_command(HEADERS, "--model", "m", "--endpoint", "http://127.0.0.1:port", status=2)
+    assert "leaves no room" in corpus_command(HEADERS, "--model", "m", "--max-tokens", 4096, status=2)
+
+
+def test_a_corpus_of_format_1_opens_whole():
+    pieces = Corpus.open(STORED).pieces()
+    assert {(piece.kind, piece.name, piece.file, piece.line, piece.task, piece.description) for piece in pieces} == {
+        ("code", "scale", "scale.cuh", 1, None, "It doubles each element of a row."),
+        ("document", "Tiles", "guide.md", 1, None, None),
+        ("code", "kernel", "archive.sqlite/kernel", 1, HgemmTask(Gemm(64, 64, 64)).key, None),
+    }
+    assert SCALE in {piece.text for piece in pieces}
+
+
+def test_a_newer_corpus_is_refused_and_left_as_it_is(corpus_command, tmp_path):
+    out = shutil.copytree(STORED, tmp_path / "corpus")
     (out / "corpus.json").write_text('{"format": 2}')
-    assert "upgrade" in corpus_command(HEADERS, status=2)
+    before = {file: file.read_bytes() for file in out.iterdir()}
+    assert "is version 2, and this release reads up to 1" in corpus_command(HEADERS, status=2)
+    assert {file: file.read_bytes() for file in out.iterdir()} == before
+
+
+def test_the_key_shows_in_no_error(corpus_command, endpoint, monkeypatch):
+    options = (HEADERS, "--limit", 1, "--model", "stand-in", "--endpoint", endpoint.url)
+    monkeypatch.setenv("GEMMSMITH_API_KEY", "an-invented-key\n")
+    endpoint.script = [(401, "an-invented-key is not known")]
+    assert "*** is not known" in corpus_command(*options, status=1)
+    assert endpoint.keys == ["Bearer an-invented-key"]
+    monkeypatch.setenv("GEMMSMITH_API_KEY", "an-invented\nkey")
+    assert "an-invented" not in corpus_command(*options, status=2)
 
 
 def test_an_endpoint_is_retried_and_an_interrupted_run_resumes(corpus_command, endpoint, tmp_path):
@@ -135,6 +165,9 @@ def test_an_endpoint_is_retried_and_an_interrupted_run_resumes(corpus_command, e
 def test_our_engine_describes_too(corpus_command, small_base):
     report = corpus_command(HEADERS, "--limit", 3, "--model", small_base, "--max-tokens", 8)
     assert report["model_written_descriptions"] == 3
+    assert "lower --context-tokens" in corpus_command(
+        HEADERS, "--model", small_base, "--context-tokens", 9999, status=2
+    )
 
 
 def test_retrieval_matches_parts_of_names_and_never_returns_the_piece_itself():
