@@ -104,7 +104,7 @@ class Evaluator:
 
     def _render(self, task: HgemmTask, line: str) -> Candidate | None:
         schedule = parse_schedule(line)
-        return None if schedule.why_illegal(task.gemm, self._card) else Candidate(schedule.render(task.gemm), line)
+        return None if schedule.why_illegal(task.gemm, self._card) else Candidate.of(schedule, task.gemm)
 
     async def _measure(self, task: HgemmTask, lines: Sequence[str]) -> dict[str, float]:
         candidates = {line: candidate for line in lines if (candidate := self._render(task, line))}

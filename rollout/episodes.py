@@ -1,9 +1,8 @@
 """An episode: a policy's answers to one task, and the verdict on each. Importable without PyTorch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from reward.records import Candidate, Judge, Verdict
+from reward.records import Candidate, Verdict
 from reward.tasks import Task
 from rollout.corpus.store import Piece
 from rollout.engine import Completion
@@ -56,13 +55,3 @@ class Episode:
 
     def with_verdict(self, verdict: Verdict) -> "Episode":
         return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], verdict=verdict)))
-
-
-def judge_episodes(episodes: Sequence[Episode], judge: Judge) -> list[Episode]:
-    """Gives each pending candidate its verdict. The judge sees equal candidates for a task once."""
-    entries = list(dict.fromkeys((episode.task, episode.pending) for episode in episodes if episode.pending))
-    verdicts = dict(zip(entries, judge.judge(entries), strict=True)) if entries else {}
-    return [
-        episode.with_verdict(verdicts[episode.task, episode.pending]) if episode.pending else episode
-        for episode in episodes
-    ]

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,16 @@ from rollout.wording import fenced
 _SLOWEST_WAVE, _FASTEST_WAVE = 0.1, 2.0
 
 
-def create_policy(config: PolicyConfig, directory: Path, texts: Iterable[str] | None = None) -> str:
+def create_policy(config: PolicyConfig, directory: Path) -> str:
     """The name or folder of the starting model: the `base` that learners and samplers load.
 
-    A small Llama is written to `directory`, unless it is there already. Its tokenizer learns from `texts`, by default
-    the project's CUDA. Raises `ValueError` for a model that cannot be found.
+    A small Llama is written to `directory`, unless it is there already. Raises `ValueError` for a model that cannot
+    be found.
     """
     if config.model is not None:
         return _find_model(config.model, config.context_tokens)
     if not directory.exists():
-        tokenizer = small_tokenizer(config, texts)
+        tokenizer = small_tokenizer(config)
         staging = directory.with_name(f".{directory.name}.partial")
         shutil.rmtree(staging, ignore_errors=True)
         _small_llama(config, tokenizer).save_pretrained(staging)
@@ -34,10 +33,10 @@ def create_policy(config: PolicyConfig, directory: Path, texts: Iterable[str] | 
     return str(directory.resolve())
 
 
-def small_tokenizer(config: PolicyConfig, texts: Iterable[str] | None = None) -> Any:
-    if texts is None:
-        texts = [path.read_text() for path in sorted(Path(hgemm.__file__).parent.rglob("*.cuh"))] + templates()
-        texts += map(fenced, specimens() if config.phrase_characters else [])
+def small_tokenizer(config: PolicyConfig) -> Any:
+    """It learns its merges from the project's own CUDA."""
+    texts = [path.read_text() for path in sorted(Path(hgemm.__file__).parent.rglob("*.cuh"))] + templates()
+    texts += map(fenced, specimens() if config.phrase_characters else [])
     return build_tokenizer(texts, config.merges, config.phrase_characters)
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 from hgemm.card import Card
-from reward.records import Judge, Verdict
+from reward.records import Verdict
 from rollout.answers import read_candidate
 from rollout.engine import Completion, Engine, Request
-from rollout.episodes import Episode, Turn, judge_episodes
+from rollout.episodes import Episode, Turn
 from rollout.prompts import Prompt, Prompter
 
 
@@ -71,11 +71,3 @@ class Sampler:
             verdict=verdict,
             dropped_context=prompt.dropped_context,
         )
-
-
-def run_episodes(episodes: Sequence[Episode], sampler: Sampler, judge: Judge) -> list[Episode]:
-    """Plays the episodes to their limit of turns."""
-    played = list(episodes)
-    for _ in range(sampler.config.turns):
-        played = judge_episodes(sampler.take_turn(played), judge)
-    return played

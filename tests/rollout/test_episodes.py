@@ -1,4 +1,4 @@
-"""The small Llama, its prompts and warm-up, and whole episodes. The judge here is a stand-in."""
+"""The small Llama, its prompts and warm-up, and whole episodes. Verdicts here are invented."""
 
 import random
 from dataclasses import replace
@@ -21,7 +21,7 @@ from rollout.engine import Completion
 from rollout.episodes import Episode, Exemplar
 from rollout.policy import create_policy
 from rollout.prompts import Prompter
-from rollout.sampler import Sampler, run_episodes
+from rollout.sampler import Sampler
 from rollout.warmup import warmup_examples
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -30,17 +30,6 @@ TASK = HgemmTask(Gemm(100, 4096, 11008))
 UNALIGNED = HgemmTask(Gemm(7, 1001, 33))
 SCHEDULES = [draw_schedule(TASK.gemm, H100, random.Random(seed)) for seed in range(3)]
 LINES = tuple(map(str, SCHEDULES))
-
-
-class StandInJudge:
-    card = H100
-
-    def __init__(self):
-        self.seen = []
-
-    def judge(self, entries):
-        self.seen += entries
-        return [Verdict("ok", candidate.schedule or "", device_us=2.0, baseline_us=1.0) for _, candidate in entries]
 
 
 class ScriptedEngine:
@@ -106,11 +95,10 @@ def test_the_grammar_holds_exactly_the_legal_schedules(sampler, task):
     assert answers == {str(s): len(s.CHOICES) + 2 for s in legal_schedules(task.gemm, H100)}
 
 
-def test_episodes_keep_to_given_lines_and_equal_candidates_are_judged_once(sampler):
-    judge = StandInJudge()
-    episodes = run_episodes([Episode(task=TASK, seed=seed, schedules=LINES) for seed in range(64)], sampler, judge)
-    assert sorted(candidate.schedule for _, candidate in judge.seen) == sorted(LINES)
-    assert all(turn.verdict.message == turn.answer for episode in episodes for turn in episode.turns)
+def test_episodes_keep_to_given_lines(sampler):
+    episodes = sampler.take_turn([Episode(task=TASK, seed=seed, schedules=LINES) for seed in range(64)])
+    assert {episode.pending.schedule for episode in episodes} == set(LINES)
+    assert all(episode.pending.schedule == episode.turns[0].answer for episode in episodes)
     greedy = sampler.take_turn([Episode(task=TASK, seed=seed, greedy=True) for seed in range(8)])
     assert len({episode.pending for episode in greedy}) == 1
 
@@ -127,10 +115,13 @@ def test_later_turns_see_feedback_and_edit_the_latest_file(tokenizer):
     prompter = Prompter(tokenizer, RolloutConfig(form="edit", turns=3, max_answer_tokens=200), H100, 4096)
     edit = "<<<<<<< SEARCH\n{}\n=======\n{}\n>>>>>>> REPLACE".format
     engine = ScriptedEngine(*prompter.encode_answers([edit("one", "two"), "No idea.", edit("two", "three")]))
-    judge, start = StandInJudge(), Episode(task=TASK, seed=0, exemplars=(Exemplar(Candidate("one\n")),))
-    (episode,) = run_episodes([start], Sampler(engine, prompter), judge)
+    episode = Episode(task=TASK, seed=0, exemplars=(Exemplar(Candidate("one\n")),))
+    for _ in range(3):
+        (episode,) = Sampler(engine, prompter).take_turn([episode])
+        if episode.pending:
+            episode = episode.with_verdict(Verdict("ok", "", device_us=2.0, baseline_us=1.0))
     assert [turn.verdict.status for turn in episode.turns] == ["ok", "refused", "ok"]
-    assert [candidate.source for _, candidate in judge.seen] == ["two\n", "three\n"]
+    assert [turn.candidate.source for turn in episode.turns if turn.candidate] == ["two\n", "three\n"]
     last_prompt = tokenizer.decode(episode.turns[2].prompt_ids)
     assert "refused: no edit was found" in last_prompt and "File to edit (0.50 times" in last_prompt
 
