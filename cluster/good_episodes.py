@@ -1,4 +1,7 @@
-"""A run's record of its good episodes, and rejection fine-tuning's choice among them."""
+"""A run's record of its good episodes, and rejection fine-tuning's choice among them.
+
+The record has the format version of its run, which `RunDirectory.find` checks.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -6,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from cluster.errors import UsageError
 from cluster.groups import Group, ScoredTurn
 from cluster.metrics_log import read_rows
 from learner.samples import Sample
@@ -43,7 +47,11 @@ def read_good_episodes(file: Path, without: Collection[str] = ()) -> list[GoodEp
     """The best few with distinct answers for each task, apart from the tasks whose keys are in `without`."""
     by_task: dict[str, dict[str, GoodEpisode]] = defaultdict(dict)
     for row, _ in read_rows(file):
-        for episode in (GoodEpisode(**fields) for fields in row["episodes"] if fields["task"] not in without):
+        try:
+            episodes = [GoodEpisode(**fields) for fields in row["episodes"] if fields["task"] not in without]
+        except (LookupError, TypeError):
+            raise UsageError(f"{file} is damaged at step {row['step']}: restore it, or delete that line") from None
+        for episode in episodes:
             kept = by_task[episode.task]
             kept.setdefault(episode.answer, episode)
             if len(kept) > _KEPT_A_TASK:

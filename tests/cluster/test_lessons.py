@@ -3,29 +3,36 @@
 import asyncio
 import io
 import json
+import shutil
 from collections import Counter
+from dataclasses import asdict
 
 import pytest
 
 from cluster.console import Console
 from cluster.curriculum import read_curriculum
 from cluster.errors import UsageError
-from cluster.good_episodes import best_episodes, read_good_episodes
+from cluster.good_episodes import GoodEpisode, best_episodes, read_good_episodes
 from cluster.groups import Group
-from cluster.lessons import taught_schedules
+from cluster.lessons import episodes_to_imitate, taught_schedules
 from cluster.metrics_log import MetricsLog
 from cluster.preflight import read_config
 from cluster.training import Training
+from configs.policy import PolicyConfig
 from configs.reward import ScoreConfig
 from hgemm.card import H100
 from hgemm.gemm import Gemm
 from reward.records import Candidate, Verdict
 from reward.replay import Recorded, Replay
 from reward.tasks import HgemmTask
+from rollout.chat import Chat
 from rollout.engine import Completion
 from rollout.episodes import Episode, Turn
-from tests.cluster.harness import TINY, rows_of
+from rollout.policy import small_tokenizer
+from rollout.vocabulary import describe
+from tests.cluster.harness import ROOT, TINY, rows_of
 
+STORED = ROOT / "tests" / "fixtures" / "v1" / "episodes"
 TASK = HgemmTask(Gemm(64, 64, 64))
 
 
@@ -65,21 +72,53 @@ def test_only_the_best_few_of_each_task_are_read(tmp_path):
     assert read_good_episodes(file, without={TASK.key}) == []
 
 
-def test_a_run_warms_up_on_another_runs_episodes(tmp_path, replay_file):
-    def train(name, *overrides):
-        settings = [f"run.dir={tmp_path / name}", *TINY, f"reward.replay_file={replay_file}", "train.steps=2"]
-        Training(read_config("quickstart", [*settings, *overrides]), Console(io.StringIO())).execute()
+def imitating(source, *overrides):
+    return read_config("quickstart", [*TINY, f"warmup.episodes={source}", *overrides])
 
-    train("first", "rollout.turns=2")
-    rows = [json.loads(line) for line in (tmp_path / "first" / "episodes.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows] == [1, 2] and all(row["episodes"] for row in rows)
-    imitating = [f"warmup.episodes={tmp_path / 'first'}", "warmup.steps=12", "warmup.anneal=true"]
-    with pytest.raises(UsageError, match="another tokenizer"):
-        train("other", *imitating, "policy.merges=50")
-    train("second", *imitating)
-    losses = [row["loss"] for row in rows_of(tmp_path / "second" / "stages" / "warmup")]
+
+def test_episodes_of_format_1_open_whole():
+    config = imitating(STORED, "tasks.held_out=0")
+    episodes = episodes_to_imitate(config, read_curriculum(config))
+    assert [(each.task, each.reward, each.answer) for each in episodes] == [(TASK.key, 2.0, "4"), (TASK.key, 1.5, "6")]
+    assert [(s.token_ids, s.trained_ids) for s in episodes[0].samples] == [((9, 3, 3), [3]), ((9, 4, 4), [4])]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("manifest.json", '{"format": 2, "id": "newer"}', "reads up to 1: upgrade"),
+        ("episodes.jsonl", '{"step": 7, "episodes": [{"task": "a"}]}\n', "is damaged at step 7"),
+    ],
+)
+def test_newer_or_damaged_episodes_are_refused_and_left_as_they_are(tmp_path, name, text, message):
+    source = shutil.copytree(STORED, tmp_path / "source")
+    (source / name).write_text(text)
+    before, config = {file: file.read_bytes() for file in source.iterdir()}, imitating(source)
+    with pytest.raises(UsageError, match=message):
+        episodes_to_imitate(config, read_curriculum(config))
+    assert {file: file.read_bytes() for file in source.iterdir()} == before
+
+
+def test_a_run_warms_up_on_episodes_and_leaves_its_own_for_the_next(tmp_path, replay_file):
+    def training(name, source, *overrides):
+        settings = [f"run.dir={tmp_path / name}", f"reward.replay_file={replay_file}", *overrides]
+        return Training(imitating(tmp_path / source, *settings), Console(io.StringIO()))
+
+    line, chat = "direct m=16 n=16 k=32 wide=1 deep=1 split=1", Chat(small_tokenizer(PolicyConfig()))
+    good = GoodEpisode(TASK.key, 1.0, line, [(chat.encode_prompt(describe(TASK.gemm)), *chat.encode_answers([line]))])
+    source = shutil.copytree(STORED, tmp_path / "source")
+    (source / "episodes.jsonl").write_text(json.dumps({"step": 1, "episodes": [asdict(good)]}) + "\n")
+    training("run", "source", "warmup.steps=12", "warmup.anneal=true", "train.steps=2", "rollout.turns=2").execute()
+    losses = [row["loss"] for row in rows_of(tmp_path / "run" / "stages" / "warmup")]
     assert losses[-1] < losses[0]
-    assert "good episodes of" in (tmp_path / "second" / "logs" / "driver.log").read_text()
+    assert "good episodes of" in (tmp_path / "run" / "logs" / "driver.log").read_text()
+
+    rows = [json.loads(line) for line in (tmp_path / "run" / "episodes.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == [1, 2] and all(row["episodes"] for row in rows)
+    config = training("next", "run").config
+    assert all(each.samples for each in episodes_to_imitate(config, read_curriculum(config)))
+    with pytest.raises(UsageError, match="another tokenizer"):
+        training("other", "run", "policy.merges=50")
 
 
 def test_the_teacher_carries_a_rule_to_new_shapes_and_sees_no_held_out_one(tmp_path, monkeypatch):
