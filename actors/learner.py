@@ -1,12 +1,12 @@
 """One rank of the learner, as an actor."""
 
-import importlib
 import socket
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from actors.imports import hide, import_with_transformers
 from actors.worker import SetupError, Worker
 from configs.schema import Config
 from hgemm.card import Card
@@ -22,7 +22,8 @@ from rollout.warmup import Example, kernel_examples, warmup_examples
 
 class LearnerActor(Worker):
     def prepare(self) -> None:
-        importlib.import_module("learner.learner")
+        hide("mlflow")  # DeepSpeed would import it, for its autotuner.
+        import_with_transformers("learner.learner")
 
     def create_policy(self, config: Config, directory: Path) -> str:
         from rollout.policy import create_policy

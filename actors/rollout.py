@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from actors.imports import import_with_transformers
 from actors.worker import SetupError, Worker
 from configs.schema import Config
 from hgemm.card import Card
@@ -28,6 +29,8 @@ class RolloutActor(Worker):
         from rollout.sampler import Sampler
 
         try:
+            if config.rollout.engine == "transformers":
+                import_with_transformers("rollout.transformers_engine")
             self._sampler = Sampler.start(base, config.policy, config.rollout, card, device=config.cluster.device)
         except (ValueError, ImportError) as error:
             raise SetupError(str(error)) from error

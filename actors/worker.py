@@ -42,9 +42,7 @@ class Worker:
             os.dup2(log, number)
         os.close(log)
         os.environ.update({**site.environment, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)})
-        os.environ.setdefault(
-            "HF_HUB_DISABLE_PROGRESS_BARS", "1"
-        )  # There would be one for each version of the weights.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Or each version of the weights draws one.
         print(f"--- {name}: process {os.getpid()} on {socket.gethostname()}", flush=True)
         self.prepare()
         return os.getpid()
