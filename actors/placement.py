@@ -51,7 +51,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Venue:
     """What the roles of one run share."""
 
     site: Site

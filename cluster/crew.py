@@ -8,7 +8,7 @@ from typing import Any
 
 from actors.cast import Cast
 from actors.gang import Gang
-from actors.placement import Actor, Need, Stage
+from actors.placement import Actor, Need, Venue
 from actors.pool import Pool, Role
 from actors.rollout import Weights
 from actors.worker import SetupError
@@ -69,10 +69,10 @@ class Needs:
 
 class Crew:
     def __init__(
-        self, config: Config, stage: Stage, needs: Needs, cast: Cast, replay: Replay | None, card_name: str | None
+        self, config: Config, venue: Venue, needs: Needs, cast: Cast, replay: Replay | None, card_name: str | None
     ) -> None:
         """`card_name` is the GPU that the run's earlier rewards were measured on."""
-        self._config, self._stage, self._needs, self._card_name = config, stage, needs, card_name
+        self._config, self._venue, self._needs, self._card_name = config, venue, needs, card_name
         self._replay = replay
         loop = asyncio.get_running_loop()
         self.card: asyncio.Future[Card] = loop.create_future()
@@ -80,7 +80,7 @@ class Crew:
         self.weights: Weights | None = None
         self.placed = False
 
-        self.learner = Gang(cast.learner, needs.learner, config.learner.ranks, stage)
+        self.learner = Gang(cast.learner, needs.learner, config.learner.ranks, venue)
         rollout = Role(
             name="rollout",
             kind=cast.rollout,
@@ -97,8 +97,8 @@ class Crew:
             call=self._judge,
             joins=lambda batch, job: job[0] == batch[0][0] and len(batch) < MAX_JUDGE_CALL,  # A change of task is slow.
         )
-        self.rollout: Pool[Play, list[Episode]] = Pool(rollout, stage)
-        self.reward: Pool[tuple[Task, Any], Verdict | Vetting] = Pool(reward, stage)
+        self.rollout: Pool[Play, list[Episode]] = Pool(rollout, venue)
+        self.reward: Pool[tuple[Task, Any], Verdict | Vetting] = Pool(reward, venue)
         self.compile: Pool[tuple[Task, Any], Any] | None = None
         self.pools: dict[str, Pool[Any, Any]] = {"rollout": self.rollout, "reward": self.reward}
         if not config.replay:
@@ -110,7 +110,7 @@ class Crew:
                 call=lambda actor, entries: actor.compile.remote(entries),
                 slots=2 * needs.compile_workers,  # Some calls only wait for a compile that another began.
             )
-            self.compile = self.pools["compile"] = Pool(compiling, stage)
+            self.compile = self.pools["compile"] = Pool(compiling, venue)
 
     @property
     def roles(self) -> dict[str, Gang | Pool[Any, Any]]:
@@ -136,7 +136,7 @@ class Crew:
         self.learner.close()
 
     async def _start_reward(self, actor: Actor) -> None:
-        async with self._stage.turn(self._needs.reward):
+        async with self._venue.turn(self._needs.reward):
             card = await actor.start.remote(self._replay or self._config)
         self._card_name = self._card_name or card.name
         if card.name != self._card_name:
@@ -152,7 +152,7 @@ class Crew:
 
     async def _start_rollout(self, actor: Actor) -> None:
         base, card = await asyncio.shield(self.base), await asyncio.shield(self.card)
-        async with self._stage.turn(self._needs.rollout):
+        async with self._venue.turn(self._needs.rollout):
             await actor.start.remote(self._config, base, card)
 
     async def _take_turn(self, actor: Actor, plays: list[Play]) -> Any:

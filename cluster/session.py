@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from actors.cast import Cast
-from actors.placement import RoleError, Stage
+from actors.placement import RoleError, Venue
 from actors.worker import SetupError, Site
 from cluster.briefing import Briefing
 from cluster.console import Console
@@ -45,9 +45,9 @@ async def drive(
     cast: Cast,
 ) -> str:
     """Returns `finished` or `stopped`."""
-    stage = Stage(Site(run.logs, environment), config.cluster, console.warn, console.fault)
+    venue = Venue(Site(run.logs, environment), config.cluster, console.warn, console.fault)
     needs = Needs.of(config, embedded=embedded)
-    crew = Crew(config, stage, needs, cast, curriculum.replay, run.manifest().get("card"))
+    crew = Crew(config, venue, needs, cast, curriculum.replay, run.manifest().get("card"))
     judging = Judging(crew, archive, console.fault)
     player = Player(crew, judging, config.rollout.turns, console.fault)
     briefing, trainer = Briefing(config, curriculum, archive), Trainer(config, run, crew, console)

@@ -13,7 +13,7 @@ import ray
 
 from actors.gang import Gang, GangLostError
 from actors.load import next_size
-from actors.placement import Need, RoleError, Stage
+from actors.placement import Need, RoleError, Venue
 from actors.pool import JobLostError, Pool, Role
 from actors.worker import SetupError, Site, UnfitError, Worker
 from cluster.ray_session import connect
@@ -49,8 +49,8 @@ class Bench:
     def __init__(self, logs, environment):
         self.site, self.notes, self.pools = Site(logs, environment), [], []
 
-    def stage(self, **settings):
-        return Stage(self.site, ClusterConfig(**settings), self.notes.append, self.notes.append)
+    def venue(self, **settings):
+        return Venue(self.site, ClusterConfig(**settings), self.notes.append, self.notes.append)
 
     def pool(self, size, *, need=ONE_GPU, start=lambda actor: actor.start.remote(), batch=1, **settings):
         role = Role(
@@ -61,7 +61,7 @@ class Bench:
             call=lambda actor, jobs: actor.work.remote(jobs),
             joins=lambda jobs, job: len(jobs) < batch,
         )
-        self.pools.append(pool := Pool(role, self.stage(**settings)))
+        self.pools.append(pool := Pool(role, self.venue(**settings)))
         pool.resize(size)
         return pool
 
@@ -211,9 +211,9 @@ def test_a_run_directory_that_a_node_cannot_see_is_named(bench, tmp_path):
 def test_one_dead_rank_ends_the_gang_although_the_other_hangs(bench):
     async def scenario():
         with pytest.raises(RoleError, match=r"3 x .*room for 2"):
-            await (too_large := Gang(Puppet, ONE_GPU, 3, bench.stage(placement_timeout_s=0.5))).place()
+            await (too_large := Gang(Puppet, ONE_GPU, 3, bench.venue(placement_timeout_s=0.5))).place()
         too_large.close()
-        gang = Gang(Puppet, ONE_GPU, 2, bench.stage())
+        gang = Gang(Puppet, ONE_GPU, 2, bench.venue())
         await gang.place()
         with pytest.raises(GangLostError, match="died"):
             async with gang.assembled():
