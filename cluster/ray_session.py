@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private one that stays on loopback."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -19,6 +20,8 @@ EMBEDDED_CPUS = 4
 """Ray starts a process ahead of time for each CPU that it is told of, so it is told of few and roles book slivers."""
 _OBJECT_STORE_BYTES = 512 << 20
 _MAX_TEMP_PATH = 24  # Ray's socket paths start with it, and must fit in 107 bytes.
+_START_ATTEMPTS = 3  # Ray gives its own processes a fixed time to start, which a busy machine can miss.
+_log = logging.getLogger(__name__)
 
 
 def cluster_address(configured: str | None) -> str | None:
@@ -60,6 +63,22 @@ def _embedded(gpus: int) -> Iterator[dict[str, str]]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.setdefault("RAY_process_group_cleanup_enabled", "true")  # An actor's children die with it.
     os.environ.setdefault("RAY_worker_niceness", "0")  # The actors are the job, and need not give way to all else.
+    for _ in range(_START_ATTEMPTS):
+        with contextlib.ExitStack() as stack:
+            try:
+                home = stack.enter_context(_private_ray(gpus))
+            except Exception as error:  # Ray raises nothing more particular.
+                _log.warning("Ray did not start", exc_info=True)
+                cause = str(error).strip().partition("\n")[0]
+                continue
+            yield {"HOME": home}  # The user's model cache and credentials.
+            return
+    raise RunError(f"Ray did not start in {_START_ATTEMPTS} tries ({cause}): check the machine's load and memory")
+
+
+@contextlib.contextmanager
+def _private_ray(gpus: int) -> Iterator[str]:
+    """Starts Ray under a home of its own, and yields the user's. Nothing of it outlives this."""
     import ray
 
     home = os.environ.get("HOME") or str(Path.home())
@@ -81,7 +100,7 @@ def _embedded(gpus: int) -> Iterator[dict[str, str]]:
             )
         finally:
             os.environ["HOME"] = home
-        yield {"HOME": home}  # The user's model cache and credentials.
+        yield home
     finally:
         started = []
         for child in set(psutil.Process().children()) - others:

@@ -6,13 +6,29 @@ import signal
 from pathlib import Path
 from statistics import fmean
 
+import pytest
 from mlflow import MlflowClient
 
+from cluster.errors import RunError
 from cluster.quiet import LOOPBACK_ONLY, NO_TELEMETRY
+from cluster.ray_session import connect
 from tests.cluster.harness import TINY, Process, gemmsmith, rows_of, status_of, steps_of, wait_for
 
 STEPS = 60
 FEWER_SHAPES = "tasks.shapes=128x128x128,128x128x512,128x512x128,512x128x128,512x512x512"
+
+
+def test_a_ray_that_does_not_start_is_tried_again_and_then_named(monkeypatch):
+    scratches, home = [], os.environ["HOME"]
+
+    def too_slow(*_, _temp_dir, **__):
+        scratches.append(Path(_temp_dir))
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr("ray.init", too_slow)
+    with pytest.raises(RunError, match=r"3 tries.*timed out"), connect(None):
+        pass
+    assert ([scratch.exists() for scratch in scratches], os.environ["HOME"]) == ([False] * 3, home)
 
 
 def test_a_run_is_interrupted_resumes_learns_and_reports(tmp_path, replay_file):
