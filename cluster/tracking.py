@@ -72,9 +72,7 @@ class Tracker:
         self._thread = threading.Thread(target=self._mirror, name="mlflow", daemon=True)
 
     def start(self) -> None:
-        silence_telemetry()
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The thread tries again, and can be ended.
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        _configure()
         self._thread.start()
 
     def finish(self, state: str) -> None:
@@ -139,10 +137,8 @@ class Tracker:
         began, key = round(1000 * first[0]["time"]), f"stage.{name}"
         if self._state.get(key, {}).get("began") != began:
             experiment, parent = self._state["experiment_id"], self._state["run_id"]
-            tags = {"gemmsmith.id": f"{parent}/{name}/{began}", "mlflow.parentRunId": parent, "stage": name}
-            found = client.search_runs([experiment], f"tags.`gemmsmith.id` = '{tags['gemmsmith.id']}'", max_results=1)
-            tags["reward_source"] = self._config.reward.source
-            run = found[0] if found else client.create_run(experiment, began, tags, name)
+            tags = {"mlflow.parentRunId": parent, "stage": name, "reward_source": self._config.reward.source}
+            run = _find_or_create(client, experiment, f"{parent}/{name}/{began}", tags, start_time=began, run_name=name)
             self._save(**{key: {"began": began, "run_id": run.info.run_id, "offset": 0, "step": 0, "status": None}})
         stage = self._state[key]
         for rows, offset in _batches(file, stage["offset"]):
@@ -153,15 +149,11 @@ class Tracker:
             self._save(**{key: stage | {"status": status}})
 
     def _open(self) -> Any:
-        """Finds the run by a tag, so that a driver killed at any moment still has one run in MLflow."""
         from mlflow.entities import Param
 
         client, experiment_id = _connect(self.uri, self._config.tracking.experiment)
-        identity = self._run.manifest()["id"]
-        found = client.search_runs([experiment_id], f"tags.`gemmsmith.id` = '{identity}'", max_results=1)
-        tags = {"gemmsmith.id": identity}
         title = f"{self._config.run.name}{' (replay)' if self._config.replay else ''}"
-        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=title)
+        run = _find_or_create(client, experiment_id, self._run.manifest()["id"], {}, run_name=title)
         run_id = run.info.run_id
         if run_id != self._state.get("run_id"):
             self._state = {"uri": redact(self.uri)}
@@ -213,9 +205,7 @@ class Tracker:
 
 def log_result(uri: str, title: str, settings: Mapping[str, object], rows: Sequence[Row], files: Sequence[Path]) -> str:
     """Sends a finished result as a run of its own, and returns its id. Each row holds a `step` and metrics."""
-    silence_telemetry()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    _configure()
     from mlflow.entities import Metric, Param
 
     client, experiment_id = _connect(uri, TrackingConfig().experiment)
@@ -229,6 +219,19 @@ def log_result(uri: str, title: str, settings: Mapping[str, object], rows: Seque
         client.log_artifact(run_id, str(file))
     client.set_terminated(run_id)
     return run_id
+
+
+def _configure() -> None:
+    """Call it before MLflow is imported."""
+    silence_telemetry()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # A tracker tries again itself, and can be ended.
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+
+def _find_or_create(client: Any, experiment_id: str, identity: str, tags: Mapping[str, str], **details: Any) -> Any:
+    """By a tag, so that a driver killed at any moment still has one run in MLflow."""
+    found = client.search_runs([experiment_id], f"tags.`gemmsmith.id` = '{identity}'", max_results=1)
+    return found[0] if found else client.create_run(experiment_id, tags={"gemmsmith.id": identity, **tags}, **details)
 
 
 def _connect(uri: str, experiment_name: str) -> tuple[Any, str]:
