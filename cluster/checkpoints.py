@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cluster.errors import RunError
 from cluster.run_dir import RunDirectory, read_json, write_json
+from learner.checkpoints import begin, commit, staging_path
 
 SEAL = "progress.json"
 
@@ -23,7 +24,7 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, run: RunDirectory) -> None:
-        self.root = run.path / "checkpoints"
+        self.root = run.checkpoints
 
     def directory(self, step: int) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -73,7 +74,7 @@ class PublishedWeights:
     """The directories through which the learner hands versions to the samplers."""
 
     def __init__(self, run: RunDirectory, keep: int) -> None:
-        self._root = run.path / "weights"
+        self._root = run.weights
         self._keep = keep
         self._root.mkdir(exist_ok=True)
         self._directories = sorted(self._root.iterdir())
@@ -97,8 +98,6 @@ def keep_copy(weights: Path, directory: Path) -> None:
         except OSError:
             shutil.copy2(source, target)
 
-    partial = directory.with_name(f".{directory.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(weights, partial, copy_function=link_or_copy)
-    shutil.rmtree(directory, ignore_errors=True)
-    partial.rename(directory)
+    begin(directory)
+    shutil.copytree(weights, staging_path(directory), copy_function=link_or_copy, dirs_exist_ok=True)
+    commit(directory)

@@ -1,4 +1,4 @@
-"""What `fetch` brings of a run: its records, its kernels and its policy, but no checkpoints."""
+"""What `fetch` brings of a run: its records, its inputs, its kernels and its policy, but no checkpoints."""
 
 import contextlib
 import sqlite3
@@ -32,7 +32,7 @@ def pack_run(run: RunDirectory, target: Path) -> None:
                 write_best_kernels(copy, archive)
         _keep_newest_policy(run, copy.policy)
         records = (run.manifest_file, run.config_file, run.metrics_file, run.episodes_file, run.tracking_file)
-        for path in (*records, run.reports):
+        for path in (*records, run.reports, run.inputs, run.base_policy):  # An adapter needs a small Llama's base.
             if path.exists():
                 tar.add(path, path.name, filter=lambda member: None if member.name.endswith(".partial") else member)
         for path in copy.path.iterdir():
@@ -41,9 +41,12 @@ def pack_run(run: RunDirectory, target: Path) -> None:
 
 def _keep_newest_policy(run: RunDirectory, target: Path) -> None:
     """Linked at once, because the driver prunes a version sooner than a large one can be packed."""
-    while versions := list(run.path.glob("weights/[!.]*")):
-        with contextlib.suppress(FileNotFoundError):
+    while versions := list(run.weights.glob("[!.]*")):
+        try:
             keep_copy(max(versions, key=lambda path: path.stat().st_mtime_ns), target)
             return
+        except OSError:
+            if all(path.exists() for path in versions):  # Pruning was not the cause.
+                raise
     if run.policy.exists():
         keep_copy(run.policy, target)

@@ -1,26 +1,17 @@
 """Everything about a run that can be checked or settled before Ray starts."""
 
 import importlib.util
-import math
-import shutil
-import time
-import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from cluster.checkpoints import Checkpoints
 from cluster.curriculum import Curriculum
 from cluster.errors import UsageError
 from cluster.lessons import check_episodes, episodes_to_imitate
-from cluster.metrics_log import read_rows
 from cluster.quiet import redact, silence_telemetry
-from cluster.run_dir import RunDirectory, runs_root, write_json, write_text
-from cluster.steering import take_requests
-from configs.loader import ConfigError, load_config, to_yaml
-from configs.resume import changes_on_resume
+from cluster.run_dir import RunDirectory, runs_root
+from configs.loader import ConfigError, load_config
 from configs.schema import Config
 from hgemm.card import gpu_count
-from reward.archive import Archive
 from rollout.budget import token_budget
 from rollout.chat import Chat
 from rollout.corpus.examples import split_by_file
@@ -117,40 +108,3 @@ def check_corpus(config: Config, curriculum: Curriculum) -> None:
     retrieves = config.train.references or config.pretrain.references
     if retrieves and importlib.util.find_spec("bm25s") is None:
         raise UsageError("references are found by bm25s, which is not installed: run `pip install bm25s`")
-
-
-def open_run(config: Config, run: RunDirectory, curriculum: Curriculum) -> list[str]:
-    """Lays out a new run, or checks that an old one can go on. Returns the settings that change."""
-    digest = curriculum.digest
-    manifest = (
-        run.manifest() if run.manifest_file.exists() else {"id": uuid.uuid4().hex, "created": math.floor(time.time())}
-    )
-    changes = []
-    if Checkpoints(run).exist() or (Checkpoints(run.stages).exist() and not any(read_rows(run.metrics_file))):
-        try:
-            changes = changes_on_resume(load_config(str(run.config_file)), config)
-        except ConfigError as error:
-            raise UsageError(f"{run.path}: {error}") from None
-        if manifest["tasks"] != digest:
-            raise UsageError(
-                f"{run.path} began with other tasks.shapes, problems or replay: restore them, or give a new run.dir"
-            )
-    elif any(read_rows(run.metrics_file)):
-        raise UsageError(f"{run.path} has records but no checkpoint to go on from: give a new run.dir")
-    else:  # Nothing has been learnt yet, so anything may change but the card that starter kernels were timed on.
-        for folder in (run.base_policy, run.stages.path):
-            shutil.rmtree(folder, ignore_errors=True)
-        kept = ("id", "created", "card") if _has_verdicts(run) else ("id", "created")
-        write_json(run.manifest_file, {key: manifest[key] for key in kept if key in manifest} | {"tasks": digest})
-    for folder in (run.logs, run.reports, run.requests):
-        folder.mkdir(exist_ok=True)
-    write_text(run.config_file, redact(to_yaml(config)))
-    take_requests(run)  # They were meant for an earlier driver.
-    return changes
-
-
-def _has_verdicts(run: RunDirectory) -> bool:
-    if not run.archive_file.exists():
-        return False
-    with Archive(run.archive_file) as archive:
-        return len(archive) > 0

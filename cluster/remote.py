@@ -18,6 +18,7 @@ from typing import Any
 from cluster.errors import RunError, UsageError
 from cluster.provenance import package_folders
 from cluster.quiet import NO_TELEMETRY, redact
+from hgemm.files import publish
 
 REPLY_MARK = "gemmsmith-reply: "
 NAME_KEY, DIR_KEY = "gemmsmith.name", "gemmsmith.dir"
@@ -53,7 +54,7 @@ class Remote:
             for package in package_folders():
                 shutil.copytree(package, Path(folder, package.name), ignore=shutil.ignore_patterns("__pycache__"))
             for name, content in files.items():
-                Path(folder, name).write_bytes(content)
+                publish(Path(folder, name), content, durable=False)
             self._client.submit_job(
                 entrypoint=shlex.join(["python", "-m", *arguments]),
                 submission_id=job,
@@ -79,7 +80,12 @@ class Remote:
 
     def steer(self, command: str, run: str, *options: str) -> int:
         """Runs one of our commands on the cluster, as if here."""
-        return self.relay(command, self.directory_of(run), *options)
+        status = self.relay(command, self.directory_of(run), *options)
+        # The job may be too young to have made its directory, or have been refused while nobody followed its log.
+        if status == 2 and (job := self._job_of(run)) and job.status != "SUCCEEDED":
+            logs = f"ray job logs {job.submission_id} --address {redact(self.address)}"
+            print(f"Its last job is {job.status.lower()}. For that job's output: {logs}", file=sys.stderr)
+        return status
 
     def relay(self, *arguments: str) -> int:
         reply = self.ask("command", *arguments)
@@ -105,10 +111,8 @@ class Remote:
 
     def directory_of(self, run: str) -> str:
         """The `run.dir` that the run was last submitted with. Without one, the cluster finds it by name."""
-        with self._talking():
-            jobs = [job for job in self._client.list_jobs() if (job.metadata or {}).get(NAME_KEY) == run]
-        latest = max(jobs, key=lambda job: (not job.status.is_terminal(), job.start_time or 0), default=None)
-        return (latest and (latest.metadata or {}).get(DIR_KEY)) or run
+        job = self._job_of(run)
+        return (job and job.metadata.get(DIR_KEY)) or run
 
     def download(self, node: str, name: str, target: Path) -> None:
         """A file in a node's log folder. It is the only way that the dashboard serves files."""
@@ -118,6 +122,11 @@ class Remote:
             reply.raise_for_status()
             with target.open("wb") as file:
                 file.writelines(reply.iter_content(1 << 20))
+
+    def _job_of(self, run: str) -> Any:
+        with self._talking():
+            jobs = [job for job in self._client.list_jobs() if (job.metadata or {}).get(NAME_KEY) == run]
+        return max(jobs, key=lambda job: (not job.status.is_terminal(), job.start_time or 0), default=None)
 
     def _wait(self, job: str) -> int:
         with self._talking():

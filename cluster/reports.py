@@ -10,6 +10,7 @@ from typing import Any
 from cluster.groups import Group
 from cluster.metrics_log import read_rows
 from cluster.run_dir import RunDirectory, write_text
+from hgemm.files import publish
 from reward.archive import Archive
 
 TRANSCRIPT_EPISODES = 4
@@ -38,16 +39,15 @@ def write_transcript(run: RunDirectory, step: int, group: Group) -> None:
 
 def write_best_kernels(run: RunDirectory, archive: Archive) -> None:
     """Each task's fastest kernel: as a CUDA file, in a CSV file, and in the JSON form that MLflow shows as a table."""
-    kernels = run.path / "kernels"
-    shutil.rmtree(kernels, ignore_errors=True)
-    kernels.mkdir()
+    shutil.rmtree(run.kernels, ignore_errors=True)
+    run.kernels.mkdir()
     rows: list[list[Any]] = []
     for entry in filter(None, map(archive.best, sorted(archive.tasks()))):
         verdict, candidate = entry.verdict, entry.candidate
         figures = [round(value or 0, 3) for value in (verdict.speedup, verdict.device_us, verdict.baseline_us)]
         timing = "replay" if verdict.replay else "live"
         rows.append([entry.task.key, *figures, timing, verdict.card, entry.step, candidate.schedule, candidate.source])
-        write_text(kernels / f"{entry.task.key.replace('/', '-')}.cu", candidate.source, durable=False)
+        write_text(run.kernels / f"{entry.task.key.replace('/', '-')}.cu", candidate.source, durable=False)
     table = io.StringIO()
     csv.writer(table).writerows([KERNEL_COLUMNS, *([_inert(cell) for cell in row] for row in rows)])
     write_text(run.reports / "best_kernels.csv", table.getvalue())
@@ -87,4 +87,4 @@ def write_reward_curve(run: RunDirectory, card: str) -> None:
     axes.legend(frameon=False, loc="lower right")
     image = io.BytesIO()
     figure.savefig(image, format="png")
-    (run.reports / "reward_curve.png").write_bytes(image.getvalue())
+    publish(run.reports / "reward_curve.png", image.getvalue(), durable=False)

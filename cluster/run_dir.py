@@ -11,9 +11,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cluster.errors import UsageError
-from hgemm.files import publish
+from hgemm.files import check_version, publish
 
-FORMAT = 1
+FORMAT_VERSION = 1
+"""Of the whole directory. Each JSON file carries it, and the manifest's speaks for the files that cannot."""
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
@@ -22,7 +23,8 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
 
 
 def write_json(path: Path, document: dict[str, Any], *, durable: bool = True) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **document}, indent=2, allow_nan=False) + "\n", durable=durable)
+    text = json.dumps({"format": FORMAT_VERSION, **document}, indent=2, allow_nan=False)
+    write_text(path, text + "\n", durable=durable)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -33,8 +35,10 @@ def read_json(path: Path) -> dict[str, Any] | None:
         return None
     if not isinstance(document, dict) or not isinstance(version := document.get("format"), int):
         return None
-    if version > FORMAT:
-        raise UsageError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")
+    try:
+        check_version(version, FORMAT_VERSION)
+    except ValueError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
     return document
 
 
@@ -102,6 +106,22 @@ class RunDirectory:
         return self.path / "reports"
 
     @property
+    def kernels(self) -> Path:
+        return self.path / "kernels"
+
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -136,6 +156,10 @@ class RunDirectory:
             raise UsageError(f"{self.manifest_file} is damaged: restore it, or give a new run.dir")
         return manifest
 
+    def check_format(self) -> None:
+        """Refuses a later release's run. Call it before anything else here is read or written."""
+        read_json(self.manifest_file)
+
     @contextlib.contextmanager
     def driving(self) -> Iterator[None]:
         """Makes this process the run's only driver. The system frees the lock however the process ends."""
@@ -155,8 +179,11 @@ class RunDirectory:
             lock.release()
 
     def has_driver(self) -> bool:
+        lock = self._lock()
+        if not Path(lock.lock_file).exists():  # A copy has none, and looking at it should not make one.
+            return False
         try:
-            with self._lock().acquire(timeout=0.3):
+            with lock.acquire(timeout=0.3):
                 return False
         except OSError:  # `Timeout` is one. Someone who may only read cannot tell, and believes the status file.
             return True

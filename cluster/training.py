@@ -16,6 +16,7 @@ from cluster.console import Console
 from cluster.curriculum import Curriculum, read_curriculum
 from cluster.errors import RunError, UsageError
 from cluster.metrics_log import MetricsLog
+from cluster.opening import open_run
 from cluster.quiet import redact
 from cluster.run_dir import RunDirectory, in_ray_job, read_json, write_json
 from cluster.stopping import Stop
@@ -35,6 +36,7 @@ class Training:
         self.state = "starting"
         self.config = config = preflight.anchor(config)
         self.run = RunDirectory(Path(str(config.run.dir)))
+        self.run.check_format()
         self.stop = Stop()
         self._console, self._cast = console, cast or Cast()
         self._address = ray_session.cluster_address(config.cluster.address)
@@ -49,7 +51,7 @@ class Training:
         run, console = self.run, self._console
         try:
             with run.driving(), self.stop.on_signals():
-                changes = preflight.open_run(self.config, run, self._curriculum)
+                changes = open_run(self.config, run, self._curriculum)
                 with console.logging_to(run.logs / "driver.log"):
                     self.state = self._track(changes)
         except ArchiveError as error:

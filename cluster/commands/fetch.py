@@ -20,8 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     target = RunDirectory((args.out or runs_root() / Path(args.run).name).expanduser().absolute())
     occupied = UsageError(f"{target.path} holds something other than an earlier copy of this run: give another --out")
+    target.check_format()
     taken = target.path.is_file() or any(target.path.glob("*"))
-    if taken and (not target.manifest_file.exists() or (target.path / "checkpoints").exists()):
+    if taken and (not target.manifest_file.exists() or target.checkpoints.exists()):
         raise occupied
     remote = Remote(args.address)
     parcel = remote.ask("pack", remote.directory_of(args.run))
@@ -43,6 +44,6 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"cannot write to {target.path} ({error.strerror}): give another --out") from None
     finally:
         remote.ask("discard", parcel["path"])
-    kernels = len(list(target.path.glob("kernels/*.cu")))
+    kernels = len(list(target.kernels.glob("*.cu")))
     print(f"Fetched {kernels} kernels and {'the' if target.policy.exists() else 'as yet no'} policy to {target.path}")
     return 0

@@ -4,9 +4,9 @@ import argparse
 
 from cluster.arguments import add_run
 from cluster.errors import UsageError
+from cluster.inputs import config_as_given
 from cluster.run_dir import RunDirectory
 from cluster.steering import ACTIVE, POOLS, read_status, request
-from configs.loader import load_config
 
 MAX_REPLICAS = 4096
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     directory = RunDirectory.find(args.run)
     if (state := read_status(directory)["state"]) not in ACTIVE:
         raise UsageError(f"{directory.path} has {state}: resume it, with rollout.replicas=N or reward.replicas=N")
-    config = load_config(str(directory.config_file))
+    config = config_as_given(directory)
     if config.replay and "compile" in sizes:
         raise UsageError("a run on replay compiles nothing: leave out --compile")
     for pool, size in sizes.items():

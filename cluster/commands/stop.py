@@ -11,7 +11,9 @@ from cluster.steering import read_status, request
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--timeout", type=float, default=1800, metavar="SECONDS", help="for the checkpoint to be saved")
+    parser.add_argument(
+        "--timeout", type=float, default=1800, metavar="SECONDS", help="for the checkpoint to be saved (default: 1800)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,11 +5,12 @@ import os
 import shlex
 import sys
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from cluster.arguments import add_config, config_of
 from cluster.errors import UsageError
+from cluster.inputs import Input, gather, relocate
 from cluster.preflight import read_config
 from cluster.provenance import git_commit
 from cluster.quiet import redact
@@ -17,7 +18,6 @@ from cluster.remote import DIR_KEY, NAME_KEY, Remote
 from configs.loader import to_yaml
 from configs.schema import Config
 from hgemm.shapes import read_shapes
-from reward.replay import SHIPPED
 
 MLFLOW_VARIABLES = tuple(f"MLFLOW_TRACKING_{name}" for name in ("URI", "USERNAME", "PASSWORD", "TOKEN"))
 CONFIG_FILE = "submitted.yaml"
@@ -61,26 +61,6 @@ def run(args: argparse.Namespace) -> int:
 
 def bundle_inputs(config: Config) -> dict[str, bytes]:
     """The config and the files that it names. An absolute path that is not here is for the cluster to check."""
-    files: dict[str, bytes] = {}
-
-    def upload(key: str, path: str) -> str:
-        local = Path(path).expanduser()
-        if not local.is_file():
-            _require_absolute(key, path, "there is no such file here")
-            return path
-        name = f"input-{len(files)}-{local.name}"
-        files[name] = local.read_bytes()
-        return name
-
-    def shapes(spec: str) -> str:
-        here = Path(spec).expanduser().is_file()
-        try:
-            if here or not PurePosixPath(spec).is_absolute():
-                read_shapes([spec])
-        except ValueError as error:
-            raise UsageError(f"tasks.shapes: {error}") from None
-        return upload("tasks.shapes", spec) if here else spec
-
     if config.run.dir:
         _require_absolute("run.dir", config.run.dir, "it would be deleted with the job's working directory")
     if (model := config.policy.model) and (model.startswith(".") or Path(model).is_dir()):
@@ -94,21 +74,25 @@ def bundle_inputs(config: Config) -> dict[str, bytes]:
     for key, folder in folders.items():
         if folder:
             _require_absolute(key, folder, "a folder is not uploaded")
-    replay_file = config.reward.replay_file
-    if replay_file and replay_file not in SHIPPED:
-        replay_file = upload("reward.replay_file", replay_file)
-    config = replace(
-        config,
-        tasks=replace(config.tasks, shapes=tuple(map(shapes, config.tasks.shapes))),
-        reward=replace(config.reward, replay_file=replay_file),
-        cluster=replace(config.cluster, address=None),
-        tracking=replace(config.tracking, uri=None),
-    )
+    config, files = gather(relocate(config, _checked))
+    config = replace(config, cluster=replace(config.cluster, address=None), tracking=replace(config.tracking, uri=None))
     return {**files, CONFIG_FILE: to_yaml(config).encode()}
 
 
+def _checked(each: Input) -> str:
+    if each.key != "tasks.shapes":
+        if not each.file:
+            _require_absolute(each.key, each.value, "there is no such file here")
+    elif each.file or not each.value.startswith(("/", "~")):
+        try:
+            read_shapes([each.value])
+        except ValueError as error:
+            raise UsageError(f"tasks.shapes: {error}") from None
+    return each.value
+
+
 def _require_absolute(key: str, path: str, reason: str) -> None:
-    if not PurePosixPath(path).is_absolute() and not path.startswith("~"):
+    if not path.startswith(("/", "~")):
         raise UsageError(f"{key}={path}: {reason}; give an absolute path on the cluster's shared storage")
 
 

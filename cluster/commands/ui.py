@@ -18,7 +18,7 @@ from cluster.tracking import run_page, sqlite_file
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run's directory or name (default: the latest)")
-    parser.add_argument("--port", type=int, default=5000)
+    parser.add_argument("--port", type=int, default=5000, help="on loopback (default: 5000)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,26 +7,11 @@ import sys
 
 import pytest
 
-from cluster import cli, preflight, ray_session
+from cluster import cli, preflight
 from cluster.commands.submit import CONFIG_FILE, bundle_inputs
 from cluster.preflight import read_config
 from cluster.run_dir import RunDirectory
 from tests.cluster.harness import ROOT, free_port, gemmsmith
-
-
-@pytest.fixture
-def refusal(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ray_session, "connect", lambda *_: pytest.fail("Ray was started"))
-    monkeypatch.setattr(preflight, "gpu_count", lambda: 0)
-
-    def refuse(*arguments):
-        assert cli.main(list(map(str, arguments))) == 2
-        output = capsys.readouterr()
-        assert (output.out, output.err.count("\n")) == ("", 1), output
-        return output.err
-
-    return refuse
 
 
 @pytest.mark.parametrize(
@@ -52,6 +37,7 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("submit --address 127.0.0.1:1 run.dir=here", "absolute path"),
         ("submit --address 127.0.0.1:1 tasks.shapes=missing.csv", "missing.csv"),
         ("submit --address 127.0.0.1:1 reward.replay_file=missing.gz", "no such file"),
+        ("submit --address 127.0.0.1:1 reward.score.formula=missing.py", "no such file"),
     ],
 )
 def test_bad_input(refusal, replay_file, tmp_path, arguments, message):

@@ -6,11 +6,11 @@ import json
 import pytest
 
 from cluster.checkpoints import Checkpoint, Checkpoints, PublishedWeights, keep_copy
-from cluster.errors import RunError, UsageError
+from cluster.errors import RunError
 from cluster.metrics_log import MetricsLog
 from cluster.quiet import redact
 from cluster.reports import write_best_kernels
-from cluster.run_dir import RunDirectory, read_json, write_json
+from cluster.run_dir import RunDirectory, write_json
 from cluster.steering import read_status, request, take_requests
 from cluster.storage import storage_warnings
 from hgemm.gemm import Gemm
@@ -81,12 +81,6 @@ def test_a_failed_write_leaves_the_old_file(run, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_json(run.manifest_file, {"id": "new"})
     assert (run.manifest()["id"], list(run.path.iterdir())) == ("old", [run.manifest_file])
-
-
-def test_a_newer_format_is_refused(run):
-    run.manifest_file.write_text('{"format": 2, "id": "x"}')
-    with pytest.raises(UsageError, match="upgrade gemmsmith"):
-        read_json(run.manifest_file)
 
 
 def test_a_run_without_its_driver_has_failed(run):
