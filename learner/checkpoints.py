@@ -7,6 +7,7 @@ from pathlib import Path
 from configs.learner import LearnerConfig
 from configs.policy import PolicyConfig
 
+FORMAT = 1
 LAYOUT_FILE = "layout.json"
 
 
@@ -32,15 +33,18 @@ def commit(directory: Path) -> None:
 
 
 def write_layout(directory: Path, policy: PolicyConfig, config: LearnerConfig) -> None:
-    (directory / LAYOUT_FILE).write_text(json.dumps(_layout(policy, config), indent=2))
+    (directory / LAYOUT_FILE).write_text(json.dumps({"format": FORMAT, **_layout(policy, config)}, indent=2) + "\n")
 
 
 def check_checkpoint(directory: Path, policy: PolicyConfig, config: LearnerConfig) -> None:
     """Raises `ValueError` unless a learner with these settings can load the checkpoint."""
     try:
         saved = json.loads((directory / LAYOUT_FILE).read_text())
-    except (OSError, ValueError) as error:
+        version = int(saved.get("format", 1))
+    except (OSError, ValueError, AttributeError, TypeError) as error:
         raise ValueError(f"{directory} is not a checkpoint: its {LAYOUT_FILE} is missing or damaged") from error
+    if version > FORMAT:
+        raise ValueError(f"{directory} is version {version}, and this release reads up to {FORMAT}: upgrade gemmsmith")
     for key, value in _layout(policy, config).items():
         if saved.get(key) != value:
             raise ValueError(

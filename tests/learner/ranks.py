@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -43,7 +44,8 @@ def buffer_types(learner):
 
 class Ranks:
     def __init__(self, count, directory, device="cpu"):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver" if (device, sys.platform) == ("cpu", "linux") else "spawn")
+        context.set_forkserver_preload(["tests.learner.preloaded"])
         self.pools = [ProcessPoolExecutor(1, context) for _ in range(count)]
         self.common = {"device": device, "address": f"file://{directory}/meeting"}
 

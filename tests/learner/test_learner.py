@@ -22,6 +22,7 @@ from tests.learner.ranks import Ranks, buffer_types, device_ordinal, weights_hel
 POLICY = PolicyConfig(hidden_size=32, layers=2, heads=2, dtype="fp32")
 LORA = replace(POLICY, lora_rank=4)
 CONFIG = LearnerConfig(minibatches=1, learning_rate=1e-3, kl_weight=0.3, entropy_weight=0.05, max_grad_norm=0.1)
+STORED = Path(__file__).parents[1] / "fixtures" / "v1" / "learner"
 
 
 @pytest.fixture(scope="module")
@@ -243,6 +244,23 @@ def test_bad_requests_are_refused_clearly(groups, base, samples, tmp_path):
         one.call("grpo_step", [Sample.from_answer([1], [2])])
     with pytest.raises(ValueError, match="another tokenizer"):
         one.call("supervised_step", [Sample.from_answer([1], [10**6])])
+
+
+def test_a_checkpoint_of_format_1_resumes_and_a_newer_one_is_refused(groups, tmp_path):
+    """The loss before a step rests on the stored weights, and the loss after it on the optimiser's state too."""
+    ranks, policy = groups["one"], PolicyConfig(model=str(STORED), random_weights=True, seed=1)
+    texts, expected = [Sample.from_answer([1, 2], [3, 5, 7])], json.loads((STORED / "losses.json").read_text())
+    checkpoint = shutil.copytree(STORED / "checkpoint", tmp_path / "checkpoint")
+    ranks.start(str(STORED), policy, LearnerConfig(), tmp_path / "reference")
+    ranks.call("load_checkpoint", checkpoint)
+    losses = [ranks.call("supervised_step", texts, 0.05).metrics["loss"] for _ in expected]
+    assert losses == pytest.approx(expected, rel=1e-4)
+
+    (checkpoint / "layout.json").write_text('{"format": 2}')
+    before = {file: file.read_bytes() for file in checkpoint.rglob("*.*")}
+    with pytest.raises(ValueError, match="is version 2, and this release reads up to 1"):
+        ranks.call("load_checkpoint", checkpoint)
+    assert {file: file.read_bytes() for file in checkpoint.rglob("*.*")} == before
 
 
 def test_packed_texts_do_not_see_each_other(groups, base, tmp_path):
