@@ -35,7 +35,7 @@ class Remote:
             os.environ.pop(name, None)
         from ray.job_submission import JobSubmissionClient
 
-        for name in ("ray", "ray.dashboard.modules.dashboard_sdk"):
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
             logging.getLogger(name).setLevel(logging.ERROR)
         with self._talking():
             self._client = JobSubmissionClient(self.address)

@@ -10,7 +10,7 @@ from rich.table import Table
 from cluster.comparison import CONTENDERS
 from cluster.console import Console
 from cluster.metrics_log import read_rows
-from cluster.run_dir import RunDirectory, read_json
+from cluster.run_dir import RunDirectory, in_ray_job, read_json
 
 
 def print_summary(console: Console, run: RunDirectory, evaluation: dict[str, Any]) -> None:
@@ -42,7 +42,11 @@ def print_summary(console: Console, run: RunDirectory, evaluation: dict[str, Any
     if unmeasured := evaluation["unmeasured_shapes"]:
         console.warn(f"{unmeasured} held-out shapes could not be measured, and are left out")
     console.say(f"The policy, its best kernels and the reports are in {run.path}\n\nNext:")
-    steps = [(f"gemmsmith ui {shlex.quote(str(run.path))}", "browse the run in MLflow")]
+    where = shlex.quote(str(run.path))
+    if in_ray_job():
+        steps = [(f"gemmsmith fetch {where} --address URL", "bring it to your machine")]
+    else:
+        steps = [(f"gemmsmith ui {where}", "browse the run in MLflow")]
     steps.append((f"the same command with train.steps={2 * evaluation['step']}", "train on"))
     if replay:
         steps.append(("gemmsmith train h100", "learn from live timings, on a GPU"))

@@ -33,10 +33,14 @@ def tracking_uri(config: Config, run: RunDirectory) -> str:
 
 
 def default_uri(directory: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or local_uri(directory)
+
+
+def local_uri(directory: Path) -> str:
     """Runs in a folder named `runs` share a store there, so they can be compared. Others keep their own."""
     folder = directory.parent if directory.parent.name == "runs" else directory
     database = str(folder / "mlflow.db").replace("%", "%25").replace("?", "%3F")
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+    return f"sqlite:///{database}"
 
 
 def sqlite_file(uri: str) -> Path | None:

@@ -7,13 +7,15 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 from cluster.errors import UsageError
+from cluster.inputs import config_as_given
 from cluster.quiet import silence_telemetry
 from cluster.run_dir import RunDirectory, runs_root
 from cluster.steering import read_status
 from cluster.stopping import Stop
-from cluster.tracking import run_page, sqlite_file
+from cluster.tracking import Tracker, local_uri, run_page, sqlite_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     directory = RunDirectory.find(args.run) if args.run else _latest()
-    uri = read_status(directory)["tracking_uri"] or ""
+    uri = store_of(directory)
     if uri.startswith("http"):
         print(f"This run is on an MLflow server: {run_page(uri, directory)}")
         return 0
@@ -48,6 +50,22 @@ def run(args: argparse.Namespace) -> int:
             time.sleep(0.2)
         server.terminate()
     return 0 if stop.requested else 1
+
+
+def store_of(directory: RunDirectory) -> str:
+    """A fetched run whose store is a file on the cluster is first sent to one here."""
+    status = read_status(directory)
+    uri: str = status["tracking_uri"] or ""
+    database = sqlite_file(uri)
+    if not database or database.exists() or directory.checkpoints.exists() or directory.has_driver():
+        return uri
+    config = config_as_given(directory)
+    config = replace(config, tracking=replace(config.tracking, uri=local_uri(directory.path)))
+    print(f"Its MLflow store is not here, so the run is sent to {config.tracking.uri}", flush=True)
+    tracker = Tracker(config, directory, print, print)
+    tracker.start()
+    tracker.finish(status["state"])
+    return tracker.uri
 
 
 def _latest() -> RunDirectory:

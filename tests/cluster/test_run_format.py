@@ -8,9 +8,11 @@ import json
 import shutil
 
 import pytest
+from mlflow import MlflowClient
 
 from cluster import cli
 from cluster.briefing import Briefing
+from cluster.commands.ui import store_of
 from cluster.good_episodes import read_good_episodes
 from cluster.inputs import saved_config
 from cluster.parcel import pack_run
@@ -20,7 +22,7 @@ from hgemm.schedules import parse_schedule
 from reward.archive import Archive
 from reward.replay import Replay
 from rollout.sampler import Sampler
-from tests.cluster.harness import ROOT, gemmsmith, rows_of, steps_of
+from tests.cluster.harness import ROOT, gemmsmith, rows_of, status_of, steps_of
 
 
 @pytest.fixture
@@ -73,11 +75,16 @@ def test_it_resumes_where_it_has_been_moved_to(run):
     assert json.loads(run.evaluation_file.read_text())["step"] == 4
 
 
-def test_a_fetched_copy_has_what_its_policy_needs(run, tmp_path):
+def test_a_fetched_copy_has_what_its_policy_needs_and_can_be_browsed(run, tmp_path):
     pack_run(run, tmp_path / "run.tar")
     shutil.unpack_archive(tmp_path / "run.tar", tmp_path / "copy", filter="data")
     left = {path.name for path in run.path.iterdir()} - {path.name for path in (tmp_path / "copy").iterdir()}
     assert left - {"archive.sqlite-journal"} == {"checkpoints", "stages", "warmup"}
+
+    copy = RunDirectory(tmp_path / "copy")
+    client = MlflowClient(store_of(copy))
+    history = client.get_metric_history(status_of(copy.path)["mlflow_run_id"], "reward_mean")
+    assert [metric.value for metric in history] == [row["reward_mean"] for row in rows_of(run.path)]
 
 
 @pytest.mark.parametrize(
