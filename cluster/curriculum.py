@@ -2,18 +2,19 @@
 
 import hashlib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cluster.errors import UsageError
-from configs.schema import Config
+from configs.schema import Config, TasksConfig
 from hgemm.shapes import read_shapes
 from reward.operators.catalogue import catalogue, operators
 from reward.operators.kernelbench import read_folder
 from reward.replay import Replay
+from reward.scoring import FormulaError, load_formula
 from reward.tasks import HgemmTask, OperatorTask, Task
 
 TaskT = TypeVar("TaskT", HgemmTask, OperatorTask)
@@ -79,20 +80,15 @@ def _order(count: int, seed: int, epoch: int) -> list[int]:
 
 
 def read_curriculum(config: Config) -> Curriculum:
+    """Raises `UsageError` unless the config gives tasks, and a way to reward answers to them."""
     settings = config.tasks
     replay = load_replay(config.reward.replay_file) if config.replay else None
-    try:
-        shapes = read_shapes(settings.shapes or ["grid"])
-        kind = {"dtype": settings.dtype, "layout": settings.layout, "accumulator": settings.accumulator}
-        tasks = [HgemmTask(replace(gemm, **kind)) for gemm in shapes]  # type: ignore[arg-type]
-    except ValueError as error:
-        raise UsageError(f"tasks: {error}") from None
-    if replay:
-        recorded = set(replay.tasks)
-        tasks = [task for task in tasks if task in recorded] if settings.shapes else sorted(recorded)
-        tasks = [task for task in tasks if all(getattr(task.gemm, name) == value for name, value in kind.items())]
-        if not tasks:
-            raise UsageError("the replay holds none of these tasks: leave tasks.* unset, or set reward.source=live")
+    if formula := config.reward.score.formula:
+        try:
+            load_formula(formula)
+        except FormulaError as error:
+            raise UsageError(str(error)) from None
+    tasks = _recorded_tasks(settings, replay) if replay else _named_tasks(settings, settings.shapes or ["grid"])
     tasks = [task for task in tasks if task.gemm.volume <= (settings.max_volume or task.gemm.volume)]
     if len(tasks) <= settings.held_out:
         raise UsageError(
@@ -102,6 +98,32 @@ def read_curriculum(config: Config) -> Curriculum:
     tasks = _shuffled(tasks, settings.seed)
     held_out, training = tasks[: settings.held_out], tasks[settings.held_out :][: settings.limit]
     return Curriculum(tuple(sorted(training)), tuple(sorted(held_out)), replay, _read_general(config))
+
+
+def _named_tasks(settings: TasksConfig, specs: Sequence[str]) -> list[HgemmTask]:
+    try:
+        return [HgemmTask(replace(gemm, **_types(settings))) for gemm in read_shapes(specs)]
+    except ValueError as error:
+        raise UsageError(f"tasks: {error}") from None
+
+
+def _recorded_tasks(settings: TasksConfig, replay: Replay) -> list[HgemmTask]:
+    """A suite or a file counts as far as it was recorded. An entry that would add nothing is a mistake."""
+    types = _types(settings).items()
+    recorded = {task for task in replay.tasks if all(getattr(task.gemm, name) == value for name, value in types)}
+    if not recorded:
+        raise UsageError("the replay holds none of these tasks: leave tasks.* unset, or set reward.source=live")
+    for spec in settings.shapes:
+        if recorded.isdisjoint(_named_tasks(settings, [spec])):
+            raise UsageError(
+                f"tasks.shapes: the replay holds none of {spec}: "
+                "time it with `gemmsmith record --shapes`, or set reward.source=live"
+            )
+    return sorted(recorded.intersection(_named_tasks(settings, settings.shapes)) if settings.shapes else recorded)
+
+
+def _types(settings: TasksConfig) -> dict[str, Any]:
+    return {"dtype": settings.dtype, "layout": settings.layout, "accumulator": settings.accumulator}
 
 
 def _read_general(config: Config) -> GeneralSplit:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from cluster.curriculum import Curriculum, read_curriculum
 from cluster.errors import UsageError
 from cluster.frozen_model import GPU_MEMORY_SHARE, pick_device
+from cluster.inputs import saved_config
 from cluster.lessons import teachers_times
 from cluster.metrics_log import read_rows
 from cluster.quiet import silence_telemetry
 from cluster.run_dir import RunDirectory
-from configs.loader import ConfigError, load_config
+from configs.reward import ScoreConfig
 from configs.schema import Config
 from hgemm.card import Card
 from hgemm.schedules import parse_schedule
@@ -46,10 +47,9 @@ class TrainedPolicy:
         else:
             run = RunDirectory.find(name)
             weights = run.policy
-        try:
-            return cls(run, weights, load_config(str(run.config_file)))
-        except ConfigError as error:
-            raise UsageError(f"{run.path}: {error}") from None
+        config = saved_config(run)
+        # Nothing is scored outside the run, so its formula, which is Python, is never loaded.
+        return cls(run, weights, replace(config, reward=replace(config.reward, score=ScoreConfig())))
 
     @property
     def exists(self) -> bool:
@@ -82,9 +82,8 @@ class TrainedPolicy:
         if self.run.archive_file.exists():
             with self._archive() as archive:
                 judged = max(judged, len(archive))
-        if (
-            self.config.warmup.teacher_shapes
-        ):  # It learnt from a whole recording, of which a replayed run judges a part.
+        if self.config.warmup.teacher_shapes:
+            # The teacher learnt from a whole recording, of which a replayed run judges a part.
             recorded = teachers_times(self.config, self.curriculum).timings.values()
             judged = sum(len(times.device_us) for times in recorded) + (0 if self.config.replay else judged)
         return {
