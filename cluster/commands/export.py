@@ -20,6 +20,7 @@ def _write_table(table: Table, directory: Path) -> list[Path]:
     return [path]
 
 
+_SLOW = 0.9
 _WRITERS = {"wheel": write_wheel, "cu": write_sources, "flashinfer": write_flashinfer, "table": _write_table}
 
 
@@ -43,6 +44,11 @@ def run(args: argparse.Namespace) -> int:
         raise RunError("there is no correct kernel to export")
     with options.as_usage_errors():
         paths = _WRITERS[args.format](merged, args.out)
+    if slow := [entry.speedup for entry in merged.entries.values() if entry.speedup < _SLOW]:
+        options.note(
+            f"{len(slow)} of {len(merged.entries)} kernels are under {_SLOW} times cuBLASLt tuned, the slowest at "
+            f"{min(slow):.2f}, and hgemm runs them all the same: `gemmsmith tune` may find faster ones."
+        )
     origins = Counter(entry.found_by for entry in merged.entries.values())
     if args.json:
         print(json.dumps({"files": list(map(str, paths)), "card": merged.card.name, "found_by": origins}, indent=2))

@@ -69,4 +69,4 @@ class Finals:
 
     def _candidate(self, task: HgemmTask, name: str) -> Candidate:
         source = self.store.get("source", name)
-        return Candidate(source) if source else Candidate(parse_schedule(name).render(task.gemm), name)
+        return Candidate(source) if source else Candidate.of(parse_schedule(name), task.gemm)

@@ -28,7 +28,8 @@ def write_csv(path: Path, rows: Sequence[Row], summary: Summary) -> None:
 
 def setting(summary: Summary) -> str:
     where = "replay of timings from" if summary["source"] == "replay" else "measured on"
-    return f"{summary['shapes']} shapes, {summary['seeds']} seeds, {where} {summary['card']}"
+    seeds = f"{summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
+    return f"{summary['shapes']} shapes, {seeds}, {where} {summary['card']}"
 
 
 def format_text(summary: Summary) -> str:

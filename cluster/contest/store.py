@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.errors import UsageError
+from hgemm.files import check_version
 
 FORMAT = 1
 
@@ -28,8 +29,11 @@ class Store:
         except sqlite3.DatabaseError as error:
             reason = "another compare is using it" if "locked" in str(error) else error
             raise UsageError(f"cannot open {path} ({reason}): choose another --out") from None
-        if (version := self.get("about", "format") or FORMAT) > FORMAT:
-            raise UsageError(f"{path} has format {version}, and this gemmsmith reads up to {FORMAT}: upgrade gemmsmith")
+        try:
+            check_version(self.get("about", "format") or FORMAT, FORMAT)
+        except ValueError as error:
+            self.close()
+            raise UsageError(f"cannot open {path}: {error}") from None
         self.put("about", {"format": FORMAT})
 
     def close(self) -> None:

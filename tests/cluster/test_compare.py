@@ -4,7 +4,10 @@ import csv
 import functools
 import json
 import math
+import shutil
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from statistics import geometric_mean
 
 import pytest
@@ -32,6 +35,7 @@ from tests.rollout.scripted_server import fails, says, serving
 
 LINES = [f"direct m=16 n={n} k=32 wide=1 deep=1 split=1" for n in (8, 16, 32, 64)]
 GEMM = Gemm(72, 200, 136)
+V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +222,27 @@ def test_tune_keeps_within_another_cards_shared_memory(flaws, tmp_path, capsys, 
     arguments = ["--family", "portable", "--shared-kib", 48, "--rounds", 0, "--out", tmp_path / "table.json"]
     command(capsys, "tune", "--shapes", GEMM.shape, *arguments, status=1)
     assert [schedules for _, schedules in timed] == [[small]]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The arguments that resume release 0.1's comparison, whose times are a stand-in's. Nothing can be measured."""
+    shutil.copytree(V1 / "comparison", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("cluster.contest.terms.detect_card", lambda: H100)
+    monkeypatch.setattr("cluster.commands.compare.LiveJudge", None)
+    terms = ["--shapes", GEMM.shape, "--strategy", "random", "--budgets", 1, 4, "--seeds", 2]
+    return ["compare", *terms, "--no-mlflow", "--no-torch-compile", "--out", tmp_path]
+
+
+def test_a_stored_comparison_is_reported_again(stored, tmp_path, capsys):
+    (tmp_path / "compare.csv").unlink()
+    command(capsys, *stored)
+    assert read_csv(tmp_path) == read_csv(V1 / "comparison")
+
+
+def test_a_newer_comparison_is_refused_and_left_as_it_is(stored, tmp_path, capsys):
+    with closing(Store(tmp_path / "measurements.sqlite")) as store:
+        store.put("about", {"format": 2})
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "version 2, and this release reads up to 1: upgrade gemmsmith" in command(capsys, *stored, status=2)[1]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

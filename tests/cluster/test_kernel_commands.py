@@ -162,3 +162,8 @@ def test_fit_adds_a_predictor_that_export_keeps(table, tmp_path, capsys, monkeyp
     after = Table.load(tmp_path / "out" / "table.json")
     assert after.entries == before.entries
     assert after.predictor.covers(Gemm(64, 64, 64)) and len(after.predictor.repertoire) > 50
+
+
+def test_export_says_which_kernels_are_slow(table, tmp_path, capsys):
+    assert main(["export", table, "--format", "table", "--out", str(tmp_path)]) == 0
+    assert "1 of 2 kernels are under 0.9 times cuBLASLt tuned, the slowest at 0.75" in capsys.readouterr().err
