@@ -31,6 +31,7 @@ TINY = (
 )
 BRISK_RAY = {"RAY_enable_worker_prestart": "false", "RAY_worker_niceness": "0"}
 """For a test's own nodes. By default, their workers would starve on a machine that has other work."""
+_PORTS = iter(range(20000 + 40 * (os.getpid() % 300), 32768))
 
 
 def wait_for(condition, what, process=None):
@@ -45,8 +46,16 @@ def wait_for(condition, what, process=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the system hands out, so that nothing else is given it before we use it."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Process(subprocess.Popen):

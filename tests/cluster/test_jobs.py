@@ -5,13 +5,37 @@ import os
 import secrets
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
+from cluster.inputs import saved_config
 from cluster.provenance import package_folders
 from cluster.quiet import private_home
-from tests.cluster.harness import BRISK_RAY, ROOT, TINY, Process, free_port, gemmsmith, status_of, steps_of, wait_for
+from cluster.run_dir import RunDirectory
+from tests.cluster.harness import (
+    BRISK_RAY,
+    ROOT,
+    TINY,
+    Process,
+    answers,
+    free_port,
+    gemmsmith,
+    rows_of,
+    status_of,
+    steps_of,
+    wait_for,
+)
+
+# At full speed, training would take the cores that each command and each new replica needs to start.
+LEISURELY_REWARD = """
+import time
+
+def reward(verdict, candidate, default):
+    time.sleep(0.03)
+    return default + 100
+"""
 
 
 @pytest.fixture
@@ -19,13 +43,15 @@ def head(tmp_path, monkeypatch):
     """The dashboard's address, and the head's process."""
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     scratch, dashboard = tempfile.mkdtemp(prefix="ray", dir="/tmp"), free_port()
-    ports = {"port": free_port(), "dashboard-port": dashboard, "dashboard-agent-listen-port": free_port()}
-    options = [f"--{name}={port}" for name, port in ports.items()]
-    options += ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"]
+    # If its agents choose their own ports, a node gives them a fixed time to do so, which a loaded machine misses.
+    agents = {name: free_port() for name in ("dashboard-agent-listen", "dashboard-agent-grpc", "runtime-env-agent")}
+    ports = {"dashboard": dashboard, "metrics-export": free_port(), "ray-client-server": free_port(), **agents}
+    options = [f"--port={free_port()}", *(f"--{name}-port={port}" for name, port in ports.items())]
+    options += ["--min-worker-port=0", "--max-worker-port=0"]
     options += ["--num-cpus=6", "--num-gpus=0", "--object-store-memory=200000000"]
     environment = {**os.environ, "HOME": str(private_home(tmp_path / "home")), **BRISK_RAY, "RAY_TMPDIR": scratch}
     with Process("ray.scripts.scripts", "start", "--head", "--block", *options, env=environment, cwd=tmp_path) as node:
-        wait_for(lambda: "--block" in node.output(), "the Ray head", node)
+        wait_for(lambda: "--block" in node.output() and all(map(answers, agents.values())), "the Ray head", node)
         yield f"http://127.0.0.1:{dashboard}", node
     shutil.rmtree(scratch, ignore_errors=True)
 
@@ -36,9 +62,11 @@ def test_submit_resize_stop_resume_and_read_back(tmp_path, head, mlflow_server, 
     run, laptop = tmp_path / "shared" / "first run", tmp_path / "laptop"
     laptop.mkdir()
     shutil.copy(replay_file, laptop / "times.json.gz")
+    (laptop / "my reward.py").write_text(LEISURELY_REWARD)
     settings = (
         f"run.dir={run}",
         "reward.replay_file=times.json.gz",
+        "reward.score.formula=my reward.py",
         f"tracking.uri={uri.replace('://', '://me:hunter2@')}",
     )
 
@@ -90,6 +118,7 @@ def test_submit_resize_stop_resume_and_read_back(tmp_path, head, mlflow_server, 
     history = client.get_metric_history(tracked.info.run_id, "replicas/reward")
     assert [metric.step for metric in history] == steps_of(run) == list(range(1, steps + 1))
     assert {metric.value for metric in history} >= {1, 3, 4}
+    assert all(row["reward_mean"] > 99 for row in rows_of(run))
     assert client.list_artifacts(tracked.info.run_id, "policy")
 
     remote("fetch", "first run")
@@ -99,6 +128,7 @@ def test_submit_resize_stop_resume_and_read_back(tmp_path, head, mlflow_server, 
     assert (
         {file.name for file in fetched.glob("kernels/*")} == {file.name for file in run.glob("kernels/*.cu")} != set()
     )
+    assert Path(saved_config(RunDirectory(fetched)).reward.replay_file).read_bytes() == replay_file.read_bytes()
 
     findings = json.loads(remote("doctor", f"--dir={run.parent}", "--json"))
     assert [finding["outcome"] for finding in findings if finding["check"] == "NVRTC"] == ["ok"]
