@@ -19,6 +19,7 @@ from tests.cluster.harness import BRISK_RAY, TINY, Process, is_alive, rows_of, s
 
 PLACES = ("cluster.learner.resource=learner", "cluster.rollout.resource=worker", "cluster.reward.accelerator=H100")
 SETTINGS = (*TINY, *PLACES, "cluster.device=cpu", "cluster.share_gpu=false", "tasks.limit=4", "tasks.held_out=0")
+QUICK_TO_MISS_A_NODE = {"RAY_health_check_period_ms": "500"}  # A slow node still gets 10 s for each of five checks.
 ACTOR_TITLES = ("ray::Learner", "ray::Rollout", "ray::StandIn")
 
 
@@ -46,7 +47,7 @@ def nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_TMPDIR", scratch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    environment = {**os.environ, **BRISK_RAY, "HOME": str(private_home(tmp_path / "home"))}
+    environment = {**os.environ, **BRISK_RAY, **QUICK_TO_MISS_A_NODE, "HOME": str(private_home(tmp_path / "home"))}
     (orders := tmp_path / "orders").mkdir()
     with Process("tests.cluster.nodes", orders, env=environment) as process:
         yield Nodes(process, orders)

@@ -15,17 +15,14 @@ from actors.stand_ins import StandInCompiler, StandInLearner, StandInMeter, Stan
 from cluster.console import Console
 from cluster.errors import RunError
 from cluster.preflight import read_config
-from cluster.scaling import throughput
+from cluster.scaling import PRETEND_GPUS, throughput
 from cluster.training import Training
 from tests.cluster.harness import TINY, rows_of, status_of, steps_of
 
 SHAPES = "tasks.shapes=64x64x64,256x128x512,1024x1024x64,512x512x512"
 BARE = (SHAPES, "warmup.steps=0", "tasks.held_out=0", "evaluation.every=0", "compile.workers=2")
-
-
-@pytest.fixture(autouse=True)
-def pretend_gpus(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+STAND_INS = {"learner": StandInLearner, "rollout": StandInRollout, "compile": StandInCompiler, "meter": StandInMeter}
+pytestmark = pytest.mark.usefixtures("one_ray")  # The tests with one GPU come first, so that it starts only twice.
 
 
 def train(directory, *overrides, cast, gpus=1):
@@ -59,6 +56,23 @@ def test_schedules_are_compiled_measured_once_and_evaluated(tmp_path):
     assert len(list(run.path.glob("kernels/*.cu"))) == 4
 
 
+def test_a_full_disk_leaves_the_last_checkpoint_usable(tmp_path):
+    def save_checkpoint(self, directory):
+        self.publish(directory)
+        if directory.name.endswith("4"):
+            raise OSError(28, "No space left on device")
+
+    settings = (*BARE, "train.steps=6", "train.groups=2", "run.checkpoint_every=2", "cluster.retries=0")
+    cramped = Cast(**STAND_INS | {"learner": tuned(StandInLearner, save_checkpoint=save_checkpoint)})
+    with pytest.raises(RunError, match="No space left"):
+        train(tmp_path / "run", *settings, cast=cramped)
+    assert (status_of(tmp_path / "run")["state"], steps_of(tmp_path / "run")) == ("failed", [1, 2, 3, 4])
+
+    run = train(tmp_path / "run", *settings, cast=Cast(**STAND_INS))
+    assert "Resuming from the checkpoint of step 2." in (run.logs / "driver.log").read_text()
+    assert steps_of(run.path) == [1, 2, 3, 4, 5, 6]
+
+
 def on_the_card(kind, method, log):
     """A stand-in that notes when it used the GPU, and which it was shown."""
 
@@ -82,7 +96,8 @@ def test_timing_has_its_card_alone(tmp_path, shared):
         compile=StandInCompiler,
     )
     sizes = ("train.steps=8", "train.groups=4", "train.group_size=4", "train.staleness=2", "rollout.turns=2")
-    run = train(tmp_path / "run", *BARE, *sizes, f"cluster.share_gpu={shared}", cast=cast, gpus=1 if shared else 3)
+    gpus = 1 if shared else PRETEND_GPUS
+    run = train(tmp_path / "run", *BARE, *sizes, f"cluster.share_gpu={shared}", cast=cast, gpus=gpus)
 
     uses = sorted(map(json.loads, log.read_text().splitlines()))
     assert {method for _, _, method, _ in uses} == {"update", "take_turn", "judge"}
@@ -94,31 +109,11 @@ def test_timing_has_its_card_alone(tmp_path, shared):
     assert all(row["batch/answers"] == 2 * 4 * row["batch/groups"] for row in rows)
 
 
-STAND_INS = {"learner": StandInLearner, "rollout": StandInRollout, "compile": StandInCompiler, "meter": StandInMeter}
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_usable(tmp_path):
-    def save_checkpoint(self, directory):
-        self.publish(directory)
-        if directory.name.endswith("4"):
-            raise OSError(28, "No space left on device")
-
-    settings = (*BARE, "train.steps=6", "run.checkpoint_every=2", "cluster.retries=0")
-    cramped = Cast(**STAND_INS | {"learner": tuned(StandInLearner, save_checkpoint=save_checkpoint)})
-    with pytest.raises(RunError, match="No space left"):
-        train(tmp_path / "run", *settings, cast=cramped)
-    assert (status_of(tmp_path / "run")["state"], steps_of(tmp_path / "run")) == ("failed", [1, 2, 3, 4])
-
-    run = train(tmp_path / "run", *settings, cast=Cast(**STAND_INS))
-    assert "Resuming from the checkpoint of step 2." in (run.logs / "driver.log").read_text()
-    assert steps_of(run.path) == [1, 2, 3, 4, 5, 6]
-
-
 def test_each_pool_follows_its_own_load(tmp_path):
     limits = ("cluster.reward.max_replicas=2", "cluster.rollout.max_replicas=2", "cluster.autoscale_every_s=2")
     sizes = ("train.steps=8", "train.groups=4", "train.group_size=4", "train.staleness=2", "rollout.replicas=2")
     cast = Cast(**STAND_INS | {"meter": tuned(StandInMeter, latency_s=0.1)})
-    run = train(tmp_path / "run", *BARE, *limits, *sizes, "cluster.share_gpu=false", cast=cast, gpus=8)
+    run = train(tmp_path / "run", *BARE, *limits, *sizes, "cluster.share_gpu=false", cast=cast, gpus=PRETEND_GPUS)
     log = (run.logs / "driver.log").read_text()
     assert "The reward pool goes from 1 to 2" in log
     assert "The rollout pool goes from 2 to 1" in log

@@ -28,6 +28,7 @@ from rollout.corpus.store import Corpus, Piece
 from tests.cluster.harness import TINY, rows_of, steps_of
 
 SOURCE = ("reward.source=live", "rollout.form=source", "policy.merges=600", "rollout.max_answer_tokens=1000")
+pytestmark = pytest.mark.usefixtures("one_ray")
 
 
 def train(directory, *overrides, cast=None):
