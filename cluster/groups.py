@@ -60,7 +60,6 @@ def to_samples(group: Group, config: Config) -> list[Sample]:
             allowed=turn.completion.allowed,
             temperature=turn.completion.temperature,
             advantage=advantage if advantage > 0 else advantage * config.learner.negative_weight,
-            policy_version=turn.completion.policy_version,
         )
         for turn, advantage in zip((scored.turn for scored in group.turns), advantages, strict=True)
     ]

@@ -17,7 +17,6 @@ class Sample:
     """For each trained token, the tokens that the grammar allowed in its place. None without a grammar."""
     temperature: float = 1.0
     advantage: float = 0.0
-    policy_version: int = 0
     packed: tuple[int, ...] = ()
     """The lengths of the texts that were packed into this sample, if it holds several. None attends to another."""
 
@@ -48,7 +47,6 @@ class Sample:
         allowed: tuple[tuple[int, ...], ...] | None = None,
         temperature: float = 1.0,
         advantage: float = 0.0,
-        policy_version: int = 0,
     ) -> "Sample":
         """A sample that trains the answer and not the prompt."""
         return cls(
@@ -58,7 +56,6 @@ class Sample:
             allowed=allowed,
             temperature=temperature,
             advantage=advantage,
-            policy_version=policy_version,
         )
 
     @property

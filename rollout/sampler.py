@@ -36,22 +36,26 @@ class Sampler:
         prompter = Prompter.load(base, policy, config, card)
         return cls(start_engine(base, policy, config, device=device), prompter)
 
-    def take_turn(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Adds a turn to each episode, with its candidate pending. Needs no judge, so judging can overlap it."""
+    def take_turn(self, episodes: Sequence[Episode], heating: float = 1.0) -> list[Episode]:
+        """Adds a turn to each episode, with its candidate pending. Needs no judge, so judging can overlap it.
+
+        `heating` multiplies the temperature.
+        """
         prompts = [self.prompter.prompt(episode) for episode in episodes]
-        completions = self.engine.generate([self._request(*pair) for pair in zip(episodes, prompts, strict=True)])
+        requests = [self._request(*pair, heating) for pair in zip(episodes, prompts, strict=True)]
+        completions = self.engine.generate(requests)
         return [
             replace(episode, turns=(*episode.turns, self._read(episode, prompt, completion)))
             for episode, prompt, completion in zip(episodes, prompts, completions, strict=True)
         ]
 
-    def _request(self, episode: Episode, prompt: Prompt) -> Request:
+    def _request(self, episode: Episode, prompt: Prompt, heating: float) -> Request:
         seed = hashlib.blake2b(f"{episode.seed}/{len(episode.turns)}".encode(), digest_size=7).digest()
         return Request(
             prompt_ids=prompt.token_ids,
             seed=int.from_bytes(seed),
             max_tokens=self.config.max_answer_tokens,
-            temperature=0.0 if episode.greedy else self.config.temperature,
+            temperature=0.0 if episode.greedy else self.config.temperature * heating,
             stop_ids=self.prompter.stop_ids,
             grammar=self.prompter.grammar(episode),
         )

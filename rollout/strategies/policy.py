@@ -1,6 +1,5 @@
 """`policy`: a trained policy's greedy answer, and then its distinct samples."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -83,10 +82,8 @@ class Policy:
             by_heat[draws.heat].append((draws, episode))
         played: list[tuple[_Draws, Episode]] = []
         for heat, pairs in by_heat.items():
-            sampler = copy.copy(self.sampler)
-            sampler.config = replace(sampler.config, temperature=sampler.config.temperature * _HEATING**heat)
             owners, episodes = zip(*pairs, strict=True)
-            played += zip(owners, sampler.take_turn(episodes), strict=True)
+            played += zip(owners, self.sampler.take_turn(episodes, _HEATING**heat), strict=True)
         return played
 
     def _judged(self, search: Search, episode: Episode) -> Episode:

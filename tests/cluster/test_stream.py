@@ -112,7 +112,6 @@ def test_an_early_turn_earns_a_share_of_a_later_gain():
     samples = to_samples(Group.of(start.task, episodes, config.reward.score), config)
     # The returns are 1.5, 1, 2.5 and 3: their mean is 2 and their variance 0.625.
     assert [sample.advantage * 0.625**0.5 for sample in samples] == pytest.approx([-0.5, -1, 0.5, 1])
-    assert [sample.policy_version for sample in samples] == [0, 1, 0, 1]
     lenient = replace(config, learner=replace(config.learner, negative_weight=0.5))
     halved = to_samples(Group.of(start.task, episodes, config.reward.score), lenient)
     assert [sample.advantage * 0.625**0.5 for sample in halved] == pytest.approx([-0.25, -0.5, 0.5, 1])
