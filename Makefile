@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
-CUDA_SOURCES := $(shell find hgemm reward tests -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
+CUDA_SOURCES := $(shell find hgemm reward tests/reward -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: run test test-server test-vllm lint
 

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from cluster.errors import RunError, UsageError
 from hgemm.card import NoGpuError
@@ -62,5 +63,13 @@ def _overview() -> argparse.ArgumentParser:
         epilog="`gemmsmith COMMAND --help` describes one command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"gemmsmith {_version()}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("gemmsmith")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -93,9 +93,11 @@ def _check(args: argparse.Namespace) -> None:
 
 def _read(source: Path, skipped: Counter[str]) -> Iterator[Piece]:
     """Of a run, the fastest kernel for each task."""
-    if not (file := RunDirectory(source).archive_file).is_file():
+    run = RunDirectory(source)
+    if not (file := run.archive_file).is_file():
         yield from cut_path(source, skipped)
         return
+    run.check_format()
     with Archive(file) as archive:
         for task in archive.tasks():
             if entry := archive.best(task):

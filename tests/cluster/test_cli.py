@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -107,3 +108,10 @@ def test_doctor_compiles_and_reports(capsys, tmp_path):
     outcomes = {finding["check"]: finding["outcome"] for finding in json.loads(capsys.readouterr().out)}
     assert (outcomes["NVRTC"], outcomes["versions"]) == ("ok", "ok")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_version_is_the_projects(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"gemmsmith {project['version']}\n"

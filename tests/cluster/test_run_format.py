@@ -97,6 +97,7 @@ def test_a_fetched_copy_has_what_its_policy_needs_and_can_be_browsed(run, tmp_pa
         "scale RUN --reward=2",
         "stop RUN",
         "ui RUN",
+        "corpus RUN",
         "fetch tiny --address=127.0.0.1:1 --out=RUN",
         "export RUN --out=kernels",
         "tune --shapes=64x64x64 --strategy=policy --policy=RUN",
