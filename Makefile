@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/gemmsmith train quickstart
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-server: .venv/installed
 	$(BIN)/pytest -m server tests/cluster/test_real_model.py

@@ -59,6 +59,7 @@ def archived(run):
         return set(db.execute("SELECT id, task, digest, verdict FROM verdicts"))
 
 
+@pytest.mark.nodes
 def test_a_run_outlives_each_kind_of_actor_a_node_and_its_driver(tmp_path, nodes):
     run = tmp_path / "run"
     train = ("tests.cluster.stand_in_judge", f"run.dir={run}", f"cluster.address={nodes.address}", *SETTINGS)

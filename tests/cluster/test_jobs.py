@@ -56,6 +56,7 @@ def head(tmp_path, monkeypatch):
     shutil.rmtree(scratch, ignore_errors=True)
 
 
+@pytest.mark.nodes
 def test_submit_resize_stop_resume_and_read_back(tmp_path, head, mlflow_server, replay_file):
     (address, node), (uri, start_mlflow) = head, mlflow_server
     start_mlflow()

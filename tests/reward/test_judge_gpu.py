@@ -87,6 +87,7 @@ MUTATED = {
 }
 
 
+@pytest.mark.hazardous
 def test_mutants_that_change_a_result_are_caught(judge, monkeypatch):
     task = HgemmTask(Gemm(328, 264, 520))
     originals, pending = {}, {}
