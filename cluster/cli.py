@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from typing import NoReturn
 
 from cluster.errors import RunError, UsageError
 from hgemm.card import NoGpuError
@@ -35,6 +35,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["--version"]:
+        _exit_with_version()
     name = _overview().parse_args(arguments[:1] or ["--help"]).command
     parser = argparse.ArgumentParser(prog=f"gemmsmith {name}", description=COMMANDS[name])
     try:
@@ -63,13 +65,16 @@ def _overview() -> argparse.ArgumentParser:
         epilog="`gemmsmith COMMAND --help` describes one command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"gemmsmith {_version()}")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
 
 
-def _version() -> str:
+def _exit_with_version() -> NoReturn:
+    from importlib import metadata  # It takes longer to import than all the rest of this module.
+
     try:
-        return metadata.version("gemmsmith")
+        print("gemmsmith", metadata.version("gemmsmith"))
     except metadata.PackageNotFoundError:
-        return "(not installed)"
+        print("gemmsmith (not installed)")
+    sys.exit(0)
