@@ -1,5 +1,6 @@
 """The work of `tune`: search, admit the winners, and save the table, a batch at a time."""
 
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -109,12 +110,15 @@ class Tuning:
 
 @contextmanager
 def _followed_by(keep: Callable[[], None]) -> Iterator[None]:
+    """SIGTERM, as from a batch scheduler, ends the search as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
         options.note("checking and saving the best kernels so far; Ctrl-C again gives them up")
         raise
     finally:
+        signal.signal(signal.SIGTERM, previous)
         keep()
 
 

@@ -1,6 +1,8 @@
 """What `tune` keeps and when, with the real compiler and stand-ins for the GPU's worker and for memcheck."""
 
 import json
+import signal
+from functools import partial
 
 import pytest
 
@@ -62,13 +64,19 @@ def test_each_batch_is_saved_and_a_resume_does_the_rest(tune, tmp_path, monkeypa
     assert (status, report["tuned"], tuned) == (0, 0, GEMMS)
 
 
-def test_an_interrupted_sweep_keeps_its_leaders(tune, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_an_interrupted_sweep_keeps_its_leaders(tune, monkeypatch, request, number):
     def screen(judge, batches):
         yield from [{SCHEDULE: 1.0}] * 2
-        raise KeyboardInterrupt
+        signal.raise_signal(number)
 
+    # A shell starts background jobs with SIGINT ignored.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.getsignal(number)
     monkeypatch.setattr("reward.judge.LiveJudge.screen", screen)
     assert tune() == (130, {}, GEMMS[:2])
+    assert signal.getsignal(number) == before
 
 
 def test_what_fails_memcheck_is_never_saved(tune, monkeypatch):
