@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from configs.reward import JudgeConfig
-from hgemm.card import Card, detect_card
+from hgemm.card import Card, NoGpuError, detect_card
 from reward.child import Child, ChildTimeoutError
 from reward.compiling import Build
 from reward.nsight import NsightUnavailableError, profile
-from reward.records import JudgeError, Verdict, Vetting
+from reward.records import JudgeError, Verdict, Vetting, last_line
 from reward.tasks import HgemmTask, OperatorTask, Task
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ class Meter:
         self._worker: Child | None = None
         # Has done its imports but not touched the GPU, so a replacement is quick and disturbs no timing.
         self._spare = Child(service)
+        self._opened = False
+        self._last_fault: str | None = None
         self._checked_at = 0.0
         self._noisy = False
         self._profiling = config.profile
@@ -144,11 +146,12 @@ class Meter:
         try:
             answer: tuple[Verdict, bool] = worker.call("examine", subject, build, threshold, timeout_s=deadline_s)
         except ChildTimeoutError:
-            self._checked_at = 0.0
+            self._checked_at, self._last_fault = 0.0, f"a kernel for {task.name} missed its deadline"
             advice = "look for a loop that never ends, or a barrier that some thread never reaches"
             return Verdict("timeout", f"it had not finished after {deadline_s:.3g} s: {advice}")
         verdict, usable = answer
         if not usable:
+            self._last_fault = f"a kernel for {task.name} faulted"
             self._retire()
         return verdict
 
@@ -176,8 +179,19 @@ class Meter:
         if self._worker is None or not self._worker.alive:
             self._retire()
             self._worker, self._spare = self._spare, Child(self._service)
-            self._worker.call("__init__", self._config, self._device, timeout_s=_SETUP_TIMEOUT_S)
+            self._open_card(self._worker)
         return self._worker
+
+    def _open_card(self, worker: Child) -> None:
+        try:
+            worker.call("__init__", self._config, self._device, timeout_s=_SETUP_TIMEOUT_S)
+        except JudgeError as error:
+            if not self._opened or NoGpuError.__name__ not in last_line(error):
+                raise
+            when = f" since {self._last_fault}" if self._last_fault else ""
+            advice = "look for an Xid in `dmesg`; the card may need a reset"
+            raise JudgeError(f"{self.card.name} was in use, and has been out of reach{when}: {advice}") from error
+        self._opened, self._last_fault = True, None
 
     def _retire(self) -> None:
         if self._worker:

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+from hgemm.card import NoGpuError
 from reward.records import Verdict
 
 
@@ -12,6 +13,8 @@ class StandInService:
 
     def __init__(self, config, device):
         self.folder = device
+        if (device / "lost").exists():
+            raise NoGpuError("no NVIDIA GPU was found")
 
     def complaint(self):
         return "it is slow" if (self.folder / "slow").exists() else None

@@ -53,6 +53,24 @@ def test_our_lasting_fault_is_never_a_verdict(meter):
     assert meter.measure(TASK, "fine").ok
 
 
+@pytest.mark.parametrize(("build", "event"), [("faults", "faulted"), ("hangs", "missed its deadline")])
+def test_a_lost_card_is_named_with_what_came_before(meter, tmp_path, build, event):
+    def lose_card_and_measure(*builds):
+        (tmp_path / "lost").touch()
+        with pytest.raises(JudgeError) as caught:
+            for each in builds:
+                meter.measure(TASK, each)
+        (tmp_path / "lost").unlink()
+        return str(caught.value)
+
+    assert lose_card_and_measure("fine").endswith("no NVIDIA GPU was found"), "it was never there"
+    assert meter.measure(TASK, "fine").ok
+    assert f"out of reach since a kernel for {TASK.name} {event}: " in lose_card_and_measure(build, "fine")
+    assert meter.measure(TASK, "fine").ok
+    meter.rest()
+    assert "out of reach: " in lose_card_and_measure("fine"), "a fault that the card survived is blamed"
+
+
 def test_a_slow_card_is_set_aside_unless_it_is_the_last(meter, tmp_path, caplog):
     (tmp_path / "slow").touch()
     meter.last_card = False
