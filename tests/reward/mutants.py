@@ -15,9 +15,9 @@ CHANGES = [
     *((rf"\b{old}\b", new) for old, new in [("row", "column"), ("column", "row"), ("low", "high")]),
     *((rf"\.{old}\b", f".{new}") for old, new in ["xy", "yx", "zw", "wz"]),
 ]
-# Loops and synchronisation stay as they are, and waits are bounded, so that no mutant can run for ever.
+# Loops and synchronisation stay as they are, and waits are bounded, so that no mutant should run for ever.
 UNTOUCHED = re.compile(
-    r"^\s*(//|#|\")|\b(steps?|for|while|constexpr|template|using|asm|ring|arrived|warp >=?|kWarps)\b"
+    r"^\s*(//|#|\")|\b(steps?|for|while|constexpr|template|using|asm|ring|workers|arrived|warp >=?|kWarps)\b"
 )
 UNTOUCHED_HEADERS = ("barrier", "pipeline", "wgmma", "tma")
 ENDLESS_WAIT = '"@!done bra again; }"'

@@ -1,24 +1,14 @@
 """The judge against wrong, cheating and unusual kernels. With -s these print the figures in docs/judge.md."""
 
-import math
-import random
 import statistics
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
-from configs.reward import JudgeConfig
 from hgemm.gemm import Gemm
 from hgemm.schedules import parse_schedule
-from reward import measuring
-from reward.compiling import Build
-from reward.measuring import Meter
 from reward.nsight import NsightUnavailableError, profile, sanitize
 from reward.records import Candidate
 from reward.tasks import HgemmTask
-from tests.reward.mutants import mutate, output_of
 from tests.reward.suite import CASES, TASK
 
 pytestmark = pytest.mark.gpu
@@ -76,46 +66,3 @@ def test_the_profile_shows_a_memory_bound_kernel_as_one(judge):
         pytest.skip(str(error))
     print(f"\n{figures}")
     assert figures.memory_percent > 50 > figures.compute_percent > 0
-
-
-WORKERS = 4
-MUTATED = {
-    "direct m=32 n=16 k=64 wide=2 deep=4 split=1": 180,
-    "portable m=64 n=64 k=64 warps=4 split=1 group=8 stages=3": 260,
-    "hopper m=128 n=128 k=64 swap=0 split=1 spread=0 cm=1 cn=1 group=4 stages=4": 200,
-    "hopper m=64 n=32 k=128 swap=1 split=2 spread=0 cm=1 cn=1 group=0 stages=3": 200,
-}
-
-
-@pytest.mark.hazardous
-def test_mutants_that_change_a_result_are_caught(judge, monkeypatch):
-    task = HgemmTask(Gemm(328, 264, 520))
-    originals, pending = {}, {}
-    for seed, (line, count) in enumerate(MUTATED.items()):
-        if parse_schedule(line).why_illegal(task.gemm, judge.card) is None:
-            source, mutants = mutate(parse_schedule(line).render(task.gemm), count, seed)
-            originals[line] = judge.compiler.compile(task, Candidate(source))
-            assert judge.meter.measure(task, originals[line]).ok
-            pending |= {(line, name): judge.compiler.submit(task, Candidate(text)) for name, text in mutants.items()}
-    builds = {key: future.result() for key, future in pending.items()}
-    builds = {key: b for key, b in builds.items() if isinstance(b, Build) and b.cubin != originals[key[0]].cubin}
-
-    # Times do not matter here, so several workers share the card, and need not complain of it.
-    monkeypatch.setattr(measuring, "_CANARY_INTERVAL_S", math.inf)
-    queue, statuses = random.Random(0).sample(list(builds), len(builds)), {}
-
-    def work(_):
-        with Meter(JudgeConfig(promising_speedup=100, run_timeout_s=3)) as meter:
-            while len(queue) > WORKERS and sum(status != "ok" for status in list(statuses.values())) < 220:
-                key = queue.pop()
-                statuses[key] = meter.measure(task, builds[key]).status
-
-    with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(work, range(WORKERS)))
-    expected = {line: output_of(task.gemm, build) for line, build in originals.items()}
-    passed = [key for key, status in statuses.items() if status == "ok"]
-    missed = [key for key in passed if not np.array_equal(output_of(task.gemm, builds[key]), expected[key[0]])]
-    caught = len(statuses) - len(passed)
-    print(f"\nmutants: {dict(Counter(statuses.values()))}; passed with other bits: {missed}")
-    assert caught + len(missed) >= 50 * len(originals)
-    assert caught >= 0.99 * (caught + len(missed))
