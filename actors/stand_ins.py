@@ -71,6 +71,9 @@ class StandInLearner(StandIn):
 
 
 class StandInRollout(StandIn):
+    decoding_s = 0.0
+    """For each call, however few its answers."""
+
     def import_engine(self, engine: str) -> None:
         pass
 
@@ -85,7 +88,7 @@ class StandInRollout(StandIn):
     ) -> AsyncIterator[dict[int, Turn]]:
         await weights.files["stand-in.txt"][0]
         async with self._one_at_a_time:
-            await asyncio.sleep(self.latency_s * len(episodes))
+            await asyncio.sleep(self.decoding_s + self.latency_s * len(episodes))
         yield {index: self._answer(episode, weights.version).turns[-1] for index, episode in enumerate(episodes)}
 
     def _answer(self, episode: Episode, version: int) -> Episode:

@@ -33,6 +33,8 @@ class Throughput:
 def throughput(
     *overrides: str,
     rollout_s: float = 0,
+    decoding_s: float = 0,
+    compile_s: float = 0,
     reward_s: float = 0,
     learner_s: float = 0,
     tokens: int = 16,
@@ -43,8 +45,8 @@ def throughput(
 
     classes = ActorClasses(
         learner=tuned(StandInLearner, latency_s=learner_s),
-        rollout=tuned(StandInRollout, latency_s=rollout_s, size=tokens),
-        compile=tuned(StandInCompiler, size=build_bytes),
+        rollout=tuned(StandInRollout, latency_s=rollout_s, decoding_s=decoding_s, size=tokens),
+        compile=tuned(StandInCompiler, latency_s=compile_s, size=build_bytes),
         gpu_judge=tuned(StandInGpuJudge, latency_s=reward_s),
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +56,8 @@ def throughput(
             f"tracking.uri=sqlite:///{folder}/db",
         ]
         config = read_config("h100", [*SETTINGS, "evaluation.every=0", *place, *overrides])
-        training = Launch(config, Console(io.StringIO()), classes=classes, gpus=PRETEND_GPUS)
+        gpus = 1 if config.cluster.share_gpu else PRETEND_GPUS
+        training = Launch(config, Console(io.StringIO()), classes=classes, gpus=gpus)
         training.execute()
         if training.state != "finished":
             raise KeyboardInterrupt
@@ -83,6 +86,15 @@ def overlap() -> Iterator[str]:
         yield f"staleness {staleness}: {rates[-1]:5.1f} candidates/s, {rates[-1] / rates[0]:.2f} times synchronous"
 
 
+def sharing() -> Iterator[str]:
+    """All roles share one GPU, on which a batch of answers takes 3 s, however small it is."""
+    shape = ("train.groups=8", "train.group_size=8", "train.steps=6", "train.staleness=1", "compile.workers=8")
+    for turns in (1, 2):
+        settings = (*shape, "cluster.share_gpu=true", f"rollout.turns={turns}")
+        rate = throughput(*settings, decoding_s=3, compile_s=0.4, reward_s=0.025, learner_s=1, skip=2)
+        yield f"one GPU, rollout.turns={turns}: {rate.per_second:5.1f} candidates/s"
+
+
 def ceiling() -> Iterator[str]:
     """No role takes any time, and every candidate is new."""
     shape = ("train.groups=32", "train.group_size=16", "train.staleness=1", "train.steps=24", "compile.workers=8")
@@ -97,6 +109,7 @@ def main() -> None:
         "reward": lambda: scaling("reward", (1, 2, 4, 8, 16)),
         "rollout": lambda: scaling("rollout", (1, 2, 4, 8, 16)),
         "overlap": overlap,
+        "sharing": sharing,
         "ceiling": ceiling,
     }
     parser = argparse.ArgumentParser(prog="python -m cluster.scaling", description=__doc__)

@@ -17,6 +17,8 @@ class EpisodeRunner:
     judge: JudgeClient
     turns: int
     warn: Callable[[str], None]
+    shared_gpu: bool
+    """The judge and the rollout take turns, and a few answers hold the card about as long as a full batch does."""
 
     async def run_group(
         self,
@@ -29,7 +31,8 @@ class EpisodeRunner:
     ) -> list[Episode]:
         """Returns those that were played to the end. One that our own faults cut short is dropped, never scored.
 
-        Each goes at its own pace: an answer is judged as it ends, and its next turn waits for no other episode.
+        Each goes at its own pace: an answer is judged as it ends, and its next turn waits for no other episode. On a
+        shared GPU it waits until the judge has nothing left, so that all groups' next turns make one batch.
         `on_sampled` is told the oldest version of the policy that took a first turn, once all have.
         """
         group = object()
@@ -38,6 +41,8 @@ class EpisodeRunner:
 
         async def play(episode: Episode) -> Episode | None:
             for number in range(turns or self.turns):
+                if number and self.shared_gpu:
+                    await self.judge.idle()
                 try:
                     turn = await self.roles.rollout.submit(TurnRequest(episode, group, weights))
                 except JobLostError as error:

@@ -46,6 +46,11 @@ class JudgeClient:
             for each in candidates
         ]
 
+    async def idle(self) -> None:
+        """Waits until no candidate is being compiled or timed."""
+        while running := {batch for batch in self._batches.values() if not batch.done()}:
+            await asyncio.wait(running)
+
     async def vet(self, task: OperatorTask) -> str | None:
         """Why no kernel can be judged on the task, if so. Raises `JobLostError` for a fault of our own."""
         vetting = await self._roles.reward.submit((task, None))

@@ -127,6 +127,21 @@ def test_timing_has_its_card_alone(tmp_path, shared):
     assert all(row["batch/answers"] == 2 * 4 * row["batch/groups"] for row in rows)
 
 
+def test_on_a_shared_card_the_groups_take_their_second_turns_together(tmp_path):
+    log = tmp_path / "uses"
+    classes = ActorClasses(
+        learner=StandInLearner,
+        rollout=on_the_card(StandInRollout, "take_turn", log),
+        gpu_judge=on_the_card(StandInGpuJudge, "judge", log),
+        compile=StandInCompiler,
+    )
+    sizes = ("train.steps=1", "train.groups=4", "train.group_size=4", "rollout.turns=2")
+    train(tmp_path / "run", *BARE, *sizes, "cluster.share_gpu=true", classes=classes)
+
+    methods = [method for _, _, method, _ in sorted(map(json.loads, log.read_text().splitlines()))]
+    assert [method for method, _ in itertools.groupby(methods)] == ["take_turn", "judge"] * 2
+
+
 def test_each_pool_follows_its_own_load(tmp_path):
     limits = ("cluster.reward.max_replicas=2", "cluster.rollout.max_replicas=2", "cluster.autoscale_every_s=2")
     sizes = ("train.steps=8", "train.groups=4", "train.group_size=4", "train.staleness=2", "rollout.replicas=2")
