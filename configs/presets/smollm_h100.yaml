@@ -4,12 +4,12 @@ tasks:
   shapes: [grid]
   max_volume: 8589934592 # 2^33
   held_out: 48
-  limit: 96 # Each shape costs a tuning of cuBLASLt.
+  limit: 160 # With fewer, the policy goes on improving on them alone. Each costs a tuning of cuBLASLt.
 warmup:
   steps: 16
   batch: 16
 train:
-  steps: 72
+  steps: 120
   groups: 12
   group_size: 12
   self_imitation: 4 # Without it, the policy forgets split K before it has learnt which shapes need it.
@@ -27,11 +27,13 @@ rollout:
 reward:
   source: live
   judge: # A policy learns from many rough times sooner than from a few exact ones.
+    require_dry_run: true
+    max_device_faults: 0
     confirm_calls: 5
     short_confirm_calls: 5
     promising_speedup: 0.8
 evaluation:
-  every: 24
+  every: 40
   search_schedules: 16
 cluster:
   device: cuda
