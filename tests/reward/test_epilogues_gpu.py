@@ -47,12 +47,18 @@ def test_a_product_that_is_rounded_before_its_epilogue_fails(judge, epilogue):
     assert verdict.status == "incorrect" and "round only once" in verdict.message, verdict.message
 
 
-@pytest.mark.parametrize(("wait", "status"), [("griddepcontrol.wait;", "ok"), ("", "incorrect")])
-def test_a_dependent_launch_must_wait(judge, wait, status):
+def waiting_before(text, card):
+    source = starter(gemm := replace(KINDS[0], k=64, epilogue="residual"), card)
+    source = source.replace("block=(16, 16)", "block=(16, 16) dependent=1")
+    return gemm, source.replace(text, f'\n  asm volatile("griddepcontrol.wait;" ::: "memory");{text}')
+
+
+@pytest.mark.parametrize(
+    ("text", "status"), [("\n  float sums", "ok"), ("\n  for (int i", "incorrect")], ids=["first", "after_its_reads"]
+)
+def test_a_dependent_launch_must_wait(judge, text, status):
+    """One that writes before it waits never reaches the card."""
     if judge.card.capability < 90:
         pytest.skip("needs compute capability 9.0")
-    source = starter(gemm := replace(KINDS[0], k=64, epilogue="residual"), judge.card)
-    source = source.replace("block=(16, 16)", "block=(16, 16) dependent=1")
-    source = source.replace("  float sums", f'  asm volatile("{wait}" ::: "memory");\n  float sums')
-    verdict = verdict_of(judge, gemm, source)
+    verdict = verdict_of(judge, *waiting_before(text, judge.card))
     assert verdict.status == status, verdict.message
