@@ -1,5 +1,5 @@
 # One H100 and vLLM. A pretrained model learns to write whole CUDA files for tiny and decode shapes, with no grammar.
-# It has not been trained yet. Make the corpus first: docs/writing_cuda.md has the command.
+# Make the corpus first: docs/writing_cuda.md has the command.
 tasks:
   shapes: [writer]
   held_out_shapes: [writer_held_out]
@@ -23,7 +23,7 @@ warmup:
   batch: 32
   anneal: true # One wrong token in 500 spoils a file, so the warm-up must end on small steps.
 train:
-  steps: 60
+  steps: 28
   groups: 8
   group_size: 8
   starters: 4
