@@ -14,11 +14,11 @@ import hgemm
 from cluster.console import note
 from cluster.errors import as_usage_errors
 from cluster.tuning.admission import Admission, ranked_of_run
+from cluster.tuning.trained_policy import TrainedPolicy, live_judge
 from hgemm.compiler import include_directories
 from hgemm.files import publish
 from hgemm.gemm import Gemm
 from hgemm.table import Table
-from reward.judge import LiveJudge
 
 _PACKAGE = Path(hgemm.__file__).parent
 _VERSION = "0.1.0"
@@ -49,7 +49,7 @@ def read_table(source: str) -> Table:
         with as_usage_errors():
             return Table.load(source)
     finalists = ranked_of_run(source)
-    with LiveJudge() as judge:
+    with live_judge([TrainedPolicy.find(source)]) as judge:
         admission = Admission(judge)
         admission.admit(finalists)
     note(admission.memcheck_summary)

@@ -11,6 +11,7 @@ from cluster.cli import main
 from cluster.runs.run_dir import RunDirectory, write_json
 from cluster.train.preflight import read_config
 from cluster.tuning.admission import Admission, Finalist
+from cluster.tuning.exporting import read_table
 from configs.loader import to_yaml
 from hgemm.card import H100
 from hgemm.gemm import Gemm
@@ -20,6 +21,7 @@ from reward import archive
 from reward.gpu_judge import GpuJudge
 from reward.judge import LiveJudge
 from reward.nsight import NsightUnavailableError
+from reward.quarantine import HaltError
 from reward.records import Candidate, JudgeError, Verdict
 from reward.tasks import HgemmTask
 from rollout.strategies.random_search import RandomSearch
@@ -99,6 +101,15 @@ def test_a_runs_rules_for_the_card_follow_its_kernels(tune, run_with, tmp_path):
     (run.path / "faults").mkdir()
     (run.path / "faults" / "0.cu").touch()
     assert tune("--policy", str(run.path))[:2] == (1, {})
+
+
+def test_they_follow_them_into_an_export_too(tune, run_with):
+    run = run_with([(GEMMS[0], plain_file(132, "b[i]"), 1.0), (GEMMS[1], plain_file(132), 1.0)])
+    assert list(read_table(str(run.path)).entries) == [GEMMS[1]]
+    (run.path / "faults").mkdir()
+    (run.path / "faults" / "0.cu").touch()
+    with pytest.raises(HaltError, match="faulted or hung"):
+        read_table(str(run.path))
 
 
 def test_each_batch_is_saved_and_a_resume_does_the_rest(tune, tmp_path, monkeypatch):
