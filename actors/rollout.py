@@ -14,7 +14,6 @@ from actors.shared_files import SharedFiles, fetch
 from actors.worker import SetupError, Worker
 from configs.schema import Config
 from hgemm.card import Card
-from reward.tasks import Task
 from rollout.episodes import Episode, Turn
 
 
@@ -42,15 +41,14 @@ class RolloutActor(Worker):
         """Whether the model is a folder that this node cannot see."""
         return Path(base).is_absolute() and not Path(base, "config.json").exists()
 
-    async def start(self, config: Config, base: str | SharedFiles, card: Card, tasks: Sequence[Task]) -> None:
-        """`tasks` are those that will be answered with any legal schedule, if the answers are schedules."""
+    async def start(self, config: Config, base: str | SharedFiles, card: Card) -> None:
         self._config = config
         self._weights: Weights | None = None
         self._calls: list[bool] = []
         """For each call under way, whether it is pinned to its weights."""
         self._idle = asyncio.Event()
         self._door = asyncio.Lock()
-        await asyncio.to_thread(self._start, base, card, tasks)
+        await asyncio.to_thread(self._start, base, card)
 
     async def take_turn(
         self, episodes: Sequence[Episode], weights: Weights, pinned: bool
@@ -79,17 +77,17 @@ class RolloutActor(Worker):
     def close(self) -> None:
         self._sampler.engine.close()
 
-    def _start(self, base: str | SharedFiles, card: Card, tasks: Sequence[Task]) -> None:
+    def _start(self, base: str | SharedFiles, card: Card) -> None:
         from rollout.sampler import Sampler
 
-        config, device = self._config, self._config.cluster.device
+        config = self._config
         with tempfile.TemporaryDirectory(prefix="gemmsmith-") as copy:
             if not isinstance(base, str):
                 for name, pieces in base.items():
                     fetch(pieces, Path(copy, name))
                 base = copy
             try:
-                self._sampler = Sampler.start(base, config.policy, config.rollout, card, device=device, tasks=tasks)
+                self._sampler = Sampler.start(base, config.policy, config.rollout, card, device=config.cluster.device)
             except ValueError as error:
                 raise SetupError(str(error)) from error
         self._end_turn()

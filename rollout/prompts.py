@@ -1,9 +1,6 @@
 """Turns an episode into the tokens that the policy reads, and the grammar that it answers under."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -80,23 +77,6 @@ class Prompter:
         if episode.schedules is None:
             return self._grammar_for_task(episode.task)
         return self._grammar_for(tuple(episode.schedules))
-
-    @contextmanager
-    def compiling_grammars(self, tasks: Sequence[Task]) -> Iterator[None]:
-        """In the background, for as many of the tasks as there is time for. Any fault shows when one is asked for."""
-        over = threading.Event()
-
-        def compile_in_turn() -> None:
-            for task in tasks[:CACHED_TASKS]:
-                if not over.is_set():
-                    self.grammar(Episode(task=task, seed=0))
-
-        with ThreadPoolExecutor(1) as background:
-            background.submit(compile_in_turn)
-            try:
-                yield
-            finally:
-                over.set()
 
     def _bases(self, episode: Episode) -> Iterator[Exemplar | None]:
         """The files that could be edited, best first."""

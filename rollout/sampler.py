@@ -11,7 +11,6 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 from hgemm.card import Card
 from reward.records import Candidate, Verdict
-from reward.tasks import Task
 from rollout.answers import read_candidate
 from rollout.engines.base import Completion, Engine, Request
 from rollout.episodes import Episode, Turn
@@ -35,23 +34,10 @@ class Sampler:
         self.engine, self.prompter, self.config = engine, prompter, prompter.config
 
     @classmethod
-    def start(
-        cls,
-        base: str,
-        policy: PolicyConfig,
-        config: RolloutConfig,
-        card: Card,
-        *,
-        device: str,
-        tasks: Sequence[Task] = (),
-    ) -> "Sampler":
-        """Starts the configured engine on `cpu` or `cuda`. `base` is what `create_policy` returned.
-
-        The wait for vLLM, which can take a minute, goes into the grammars of `tasks`.
-        """
+    def start(cls, base: str, policy: PolicyConfig, config: RolloutConfig, card: Card, *, device: str) -> "Sampler":
+        """Starts the configured engine on `cpu` or `cuda`. `base` is what `create_policy` returned."""
         prompter = Prompter.load(base, policy, config, card)
-        with prompter.compiling_grammars(tasks if config.engine == "vllm" else ()):
-            return cls(start_engine(base, policy, config, device=device), prompter)
+        return cls(start_engine(base, policy, config, device=device), prompter)
 
     def take_turn(self, episodes: Sequence[Episode], heating: float = 1.0) -> list[Episode]:
         """Adds a turn to each episode, with its candidate pending. Needs no judge, so judging can overlap it.

@@ -13,12 +13,12 @@ from actors.placement import Actor, ResourceRequest, RoleContext
 from actors.pool import Pool, Role
 from actors.rollout import Weights
 from actors.worker import SetupError
-from cluster.data.curriculum import Curriculum
 from configs.cluster import PlacementConfig
 from configs.schema import Config
 from hgemm.card import Card
 from reward.cores import usable_cores
 from reward.records import Verdict, Vetting
+from reward.replay import Replay
 from reward.tasks import Task
 from rollout.episodes import Episode, Turn
 
@@ -78,12 +78,12 @@ class Roles:
         context: RoleContext,
         needs: RoleResources,
         classes: ActorClasses,
-        curriculum: Curriculum,
+        replay: Replay | None,
         card_name: str | None,
     ) -> None:
         """`card_name` is the GPU that the run's earlier rewards were measured on."""
         self._config, self._context, self._needs, self._card_name = config, context, needs, card_name
-        self._curriculum = curriculum
+        self._replay = replay
         loop = asyncio.get_running_loop()
         self.card: asyncio.Future[Card] = loop.create_future()
         self.base: asyncio.Future[str] = loop.create_future()
@@ -154,7 +154,7 @@ class Roles:
 
     async def _start_reward(self, actor: Actor) -> None:
         async with self._context.turn(self._needs.reward, f"starting {id(actor)}"):
-            card = await actor.start.remote(self._curriculum.replay or self._config)
+            card = await actor.start.remote(self._replay or self._config)
         self._card_name = self._card_name or card.name
         if card.name != self._card_name:
             raise SetupError(
@@ -171,9 +171,8 @@ class Roles:
         await actor.import_engine.remote(self._config.rollout.engine)
         base, card = await asyncio.shield(self.base), await asyncio.shield(self.card)
         model = await self.learner.share_folder(Path(base)) if await actor.lacks.remote(base) else base
-        tasks = () if self._config.replay else self._curriculum.training + self._curriculum.held_out
         async with self._context.turn(self._needs.rollout, f"starting {id(actor)}"):
-            await actor.start.remote(self._config, model, card, tasks)
+            await actor.start.remote(self._config, model, card)
 
     async def _take_turn(self, actor: Actor, requests: list[TurnRequest]) -> AsyncIterator[dict[int, Turn]]:
         episodes, pinned = [request.episode for request in requests], requests[0].weights

@@ -51,7 +51,7 @@ async def drive(
     """Returns `finished` or `stopped`."""
     context = RoleContext(WorkerEnvironment(run.logs, environment), config.cluster, console.warn, console.fault)
     needs = RoleResources.of(config, embedded=embedded)
-    roles = Roles(config, context, needs, classes, curriculum, run.manifest().get("card"))
+    roles = Roles(config, context, needs, classes, curriculum.replay, run.manifest().get("card"))
     judge = JudgeClient(roles, archive, console.fault)
     runner = EpisodeRunner(roles, judge, config.rollout.turns, console.fault, config.cluster.share_gpu)
     prompt_context, learner = PromptContext(config, curriculum, archive), LearnerClient(config, run, roles, console)

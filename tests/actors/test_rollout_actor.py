@@ -1,7 +1,6 @@
 """The rollout actor's rules for weights and sleep, outside Ray, on an engine whose answers end when they are told."""
 
 import asyncio
-import threading
 from concurrent.futures import Future
 
 import pytest
@@ -10,7 +9,6 @@ from actors.rollout import RolloutActor, Weights
 from configs.loader import load_config
 from hgemm.card import H100
 from hgemm.gemm import Gemm
-from hgemm.schedules import legal_schedules
 from reward.tasks import HgemmTask
 from rollout.chat import Chat
 from rollout.engines.base import Completion
@@ -59,7 +57,7 @@ def start(monkeypatch):
         engine, actor = HeldEngine(), RolloutActor()
         monkeypatch.setattr("rollout.sampler.start_engine", lambda *_, **__: engine)
         monkeypatch.setattr(Chat, "load", lambda *_: Chat(small_tokenizer(config.policy)))
-        await actor.start(config, "base", H100, ())
+        await actor.start(config, "base", H100)
         return actor, engine
 
     return start
@@ -108,20 +106,3 @@ def test_pinned_answers_keep_their_weights_and_none_goes_on_under_older_ones(sta
         assert second.seen == [(0, next_version)]
 
     asyncio.run(scenario())
-
-
-def test_a_grammar_is_compiled_while_the_engine_starts_and_not_again(monkeypatch):
-    config, listed, begun = load_config("quickstart", ["rollout.engine=vllm"]), [], threading.Event()
-
-    def a_few_schedules(gemm, card):
-        listed.append(gemm)
-        begun.set()
-        return legal_schedules(gemm, card)[:8]
-
-    monkeypatch.setattr("rollout.prompts.legal_schedules", a_few_schedules)
-    monkeypatch.setattr("rollout.sampler.start_engine", lambda *_, **__: begun.wait(60) and HeldEngine())
-    monkeypatch.setattr(Chat, "load", lambda *_: Chat(small_tokenizer(config.policy)))
-    asyncio.run((actor := RolloutActor()).start(config, "base", H100, [EPISODE.task]))
-    assert listed == [EPISODE.task.gemm]
-    assert actor._sampler.prompter.grammar(EPISODE).choices
-    assert listed == [EPISODE.task.gemm]
