@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -102,18 +103,14 @@ class LearnerActor(Worker):
         """Each rank makes the same examples from the same seeds, so the driver needs no tokenizer."""
         self._prompter = Prompter.load(self._base, self._config.policy, self._config.rollout, card)
         self._tasks, self._schedules, self._starters = tasks, schedules, starters
+        self._composer = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Sample]]] = {}
 
     def warmup_step(self, seed: int, learning_rate: float) -> StepReport:
-        count, exemplars = self._config.warmup.batch, self._config.train.exemplars
-        try:
-            if self._starters is None:
-                examples = warmup_examples(self._prompter, self._tasks, count, seed, self._schedules, exemplars)
-            else:
-                make = composed_examples if self._config.warmup.kernels == "composed" else kernel_examples
-                examples = make(self._prompter, self._starters, count, seed, exemplars)
-        except ValueError as error:
-            raise SetupError(str(error)) from error
-        return self.supervised_step(_samples(examples), learning_rate)
+        """The next seed's examples are made meanwhile, as a small model's update is not much longer than that."""
+        batch = self._ahead.get(seed) or self._composer.submit(self._warmup_samples, seed)
+        self._ahead = {seed + 1: self._composer.submit(self._warmup_samples, seed + 1)}
+        return self.supervised_step(batch.result(), learning_rate)
 
     def supervised_step(self, samples: Sequence[Sample], learning_rate: float | None = None) -> StepReport:
         report = self._learner.supervised_step(samples, learning_rate)
@@ -152,6 +149,18 @@ class LearnerActor(Worker):
 
     def close(self) -> None:
         self._learner.close()
+
+    def _warmup_samples(self, seed: int) -> list[Sample]:
+        count, exemplars = self._config.warmup.batch, self._config.train.exemplars
+        try:
+            if self._starters is None:
+                examples = warmup_examples(self._prompter, self._tasks, count, seed, self._schedules, exemplars)
+            else:
+                make = composed_examples if self._config.warmup.kernels == "composed" else kernel_examples
+                examples = make(self._prompter, self._starters, count, seed, exemplars)
+        except ValueError as error:
+            raise SetupError(str(error)) from error
+        return _samples(examples)
 
     def _with_speed(self, report: StepReport) -> StepReport:
         work = report.work

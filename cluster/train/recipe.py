@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from cluster.console import Console
 from cluster.data.curriculum import Curriculum
@@ -147,9 +148,10 @@ class Recipe:
             if config.warmup.episodes:
                 drawn = random.Random(f"{config.train.seed}/warm-up/{step}").choices(episodes, k=config.warmup.batch)
                 call = "supervised_step", [sample for episode in drawn for sample in episode.samples]
-            elif self.starters:
-                self.novelty.note_warmup(self.starters, seed)
-            report: StepReport = await ranks.call(*call, rate)
+            work: list[Awaitable[Any]] = [ranks.call(*call, rate)]
+            if self.starters:
+                work.append(asyncio.to_thread(self.novelty.note_warmup, self.starters, seed))
+            report: StepReport = (await asyncio.gather(*work))[0]
             return report
 
         return SupervisedStage(name=name, steps=steps, take_step=take_step)
