@@ -87,7 +87,7 @@ class Selector:
         return [*gemms, *(replace(each, epilogue="none") for each in apart)]
 
     def _choose(self, gemm: Gemm) -> Choice:
-        if tuned := self._tuned(gemm):
+        if tuned := self._tuned(gemm, files=True):
             dtype, entry = tuned
             how = f"({entry.found_by.replace('_', ' ')})" if dtype == gemm.dtype else f"in {dtype}"
             reason = f"tuned for this shape {how}, at {entry.speedup:.2f} times cuBLASLt tuned"
@@ -102,11 +102,11 @@ class Selector:
             return Choice(None, problem)
         return Choice(found.schedule if found.ours_us <= found.rival_us else None, found.reason)
 
-    def _tuned(self, gemm: Gemm) -> tuple[Dtype, Entry] | None:
-        """fp16 and bf16 use each other's schedules."""
+    def _tuned(self, gemm: Gemm, *, files: bool) -> tuple[Dtype, Entry] | None:
+        """fp16 and bf16 use each other's schedules. A CUDA file serves only its own product."""
         for dtype in (gemm.dtype, *(get_args(Dtype) if gemm.accumulator == "fp32" else ())):
             entry = self.table.entries.get(replace(gemm, dtype=dtype))
-            if entry and (dtype == gemm.dtype or isinstance(entry.kernel, Schedule)):
+            if entry and ((files and dtype == gemm.dtype) or isinstance(entry.kernel, Schedule)):
                 return dtype, entry
         return None
 
@@ -120,7 +120,7 @@ class Selector:
 
     def _measured(self, last: Gemm, rows: int) -> _Range | None:
         """From the weight's entry for so many rows, if it has one that can compute `last`."""
-        if not (tuned := self._tuned(known := replace(last, m=rows))):
+        if not (tuned := self._tuned(known := replace(last, m=rows), files=False)):
             return None
         entry = tuned[1]
         if not isinstance(entry.kernel, Schedule) or entry.kernel.why_illegal(last, self.table.card):

@@ -134,7 +134,7 @@ def quick(extension, driver, monkeypatch):
 
 def test_epilogues_and_the_operator_skip_python(quick, driver):
     def error(call, bias=False, residual=False):
-        x, weight, d = (torch.randn(shape).half() / 4 for shape in ((64, 128), (256, 128), 256 if bias else (64, 256)))
+        x, weight, d = (torch.randn(shape).half() / 4 for shape in ((64, 128), (512, 128), 512 if bias else (64, 512)))
         return (call(x, weight, d) - (x.float() @ weight.float().T + (bias or residual) * d)).abs().max()
 
     assert quick(lambda: error(hgemm.linear, bias=True)) < 0.01

@@ -28,6 +28,8 @@ def test_the_list_that_policies_sample_from_holds_no_option_or_finer_size():
 @pytest.mark.parametrize("epilogue", ["bias", "residual", "swiglu"])
 def test_every_tuned_schedule_can_take_an_epilogue(epilogue):
     for gemm, entry in table_for(H100).entries.items():
+        if isinstance(entry.kernel, str):
+            continue
         fused = replace(gemm, epilogue=epilogue)
         schedule = adapted(entry.kernel, fused, H100)
         assert schedule.why_illegal(fused, H100) is None

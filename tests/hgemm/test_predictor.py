@@ -1,6 +1,7 @@
 """The shipped predictor, against a replay of H100 timings on shapes that it was not fitted to."""
 
 import json
+from dataclasses import replace
 from statistics import geometric_mean
 
 import pytest
@@ -18,7 +19,9 @@ TABLE = table_for(H100)
 def test_every_suite_shape_has_a_legal_kernel_of_its_own():
     assert set(TABLE.entries) >= set(read_shapes(["grid", "llm"]))
     for table in map(Table.load, SHIPPED_TABLES.glob("*.json")):
-        assert not [gemm for gemm, entry in table.entries.items() if entry.kernel.why_illegal(gemm, table.card)]
+        for gemm, entry in table.entries.items():
+            beside = table.entries[replace(gemm, dtype="bf16")] if isinstance(entry.kernel, str) else entry
+            assert beside.kernel.why_illegal(gemm, table.card) is None
 
 
 def test_its_favourites_are_near_the_best_recorded_and_its_baseline_is_close():

@@ -42,6 +42,13 @@ def test_a_tuned_row_count_serves_its_range_and_a_chained_one_the_ranges_just_be
     assert selector.choose(replace(WEIGHT, m=3, dtype="fp16")).kernel == replace(SKINNY, chained=1)
 
 
+def test_beside_a_cuda_file_the_other_dtypes_schedule_serves_the_range_and_the_epilogues():
+    own = replace(WEIGHT, dtype="fp16")
+    entries = {own: Entry("// a file", "policy_source", 19, 23), WEIGHT: Entry(SKINNY, "search", 20, 23)}
+    gemms = own, WEIGHT, replace(own, m=15), replace(own, epilogue="bias")
+    assert [Selector(Table(H100, entries)).choose(gemm).kernel for gemm in gemms] == ["// a file", *[SKINNY] * 3]
+
+
 def test_an_epilogue_takes_its_own_entry_or_else_adapts_the_plain_one():
     entries = {WEIGHT: Entry(SKINNY, "search", 20, 21)}
     bias, swiglu = (replace(WEIGHT, epilogue=each) for each in ("bias", "swiglu"))

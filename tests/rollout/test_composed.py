@@ -11,6 +11,8 @@ from hgemm.card import CARDS, H100
 from hgemm.gemm import Gemm
 from hgemm.plan import make_plan
 from hgemm.shapes import read_shapes
+from hgemm.table import table_for
+from reward.records import Candidate
 from reward.tasks import HgemmTask
 from rollout.starters.composed import can_compose, choices_of, draw, every_structure, render, vary
 from tests.rollout.warp_emulation import Emulator
@@ -77,6 +79,20 @@ def test_draws_compile_and_pass_the_dry_run_and_the_largest_fit_in_shared_memory
         for gemm, choices in cases:
             build = compiler.compile(HgemmTask(gemm), render(choices, gemm))
             assert isinstance(build, Build), (gemm, choices, build.message)
+
+
+@linux
+def test_the_shipped_files_that_a_policy_wrote_pass_the_dry_run_and_give_the_exact_product(tmp_path):
+    """They include <hgemm/vectors.cuh>, so a change to it could break them."""
+    from reward.compile.compiler import Build, Compiler
+
+    files = {gemm: e.kernel for gemm, e in table_for(H100).entries.items() if e.found_by == "policy_source"}
+    assert files
+    emulator = Emulator(list(files.values()), tmp_path)
+    with Compiler(H100, JudgeConfig(require_dry_run=True), 1) as compiler:
+        for gemm, source in files.items():
+            assert isinstance(compiler.compile(HgemmTask(gemm), Candidate(source)), Build), gemm
+            assert emulator.is_right(source, gemm), gemm
 
 
 def test_draws_are_many_and_can_launch_and_give_their_choices_back():
