@@ -49,6 +49,8 @@ class RolloutConfig:
     gpu_memory_share: float = 0.85
     prefix_caching: bool = True
     cuda_graphs: bool = True
+    merge_adapter: bool = False
+    """Adds each version of a LoRA adapter to the weights, and so samples without vLLM's kernels for adapters."""
     engine_options: dict[str, Any] = field(default_factory=dict, hash=False)
     """More of vLLM's engine arguments, by their Python names."""
 

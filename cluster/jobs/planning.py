@@ -168,7 +168,8 @@ def _judge_bytes(task: Task) -> int:
 
 def _model_problems(model: Architecture, config: Config) -> list[str]:
     problems = []
-    if config.rollout.engine == "vllm" and (problem := why_unusable(config.policy, config.cluster.device)):
+    rollout = config.rollout
+    if rollout.engine == "vllm" and (problem := why_unusable(config.policy, rollout, config.cluster.device)):
         problems.append(problem)
     if model.context_tokens and config.policy.context_tokens > model.context_tokens:
         problems.append(f"the model reads {model.context_tokens} tokens at most: lower policy.context_tokens")

@@ -17,7 +17,7 @@ from rollout.budget import token_budget
 from rollout.chat import Chat
 from rollout.corpus.examples import split_by_file
 from rollout.corpus.store import Corpus
-from rollout.engines.vllm_options import why_unusable
+from rollout.engines.vllm_options import MERGEABLE, merges_adapter, why_unusable
 from rollout.policy import create_policy, small_tokenizer
 
 
@@ -78,7 +78,7 @@ def check_machine(config: Config) -> int:
 def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> None:
     """That it exists, and that its context holds the prompts. Those of a small Llama for schedules are tiny."""
     policy, exemplars = config.policy, config.train.exemplars
-    if config.rollout.engine == "vllm" and (problem := why_unusable(policy, config.cluster.device)):
+    if config.rollout.engine == "vllm" and (problem := why_unusable(policy, config.rollout, config.cluster.device)):
         raise UsageError(problem)
     if policy.model is None and config.rollout.form == "schedule" and not (exemplars or config.warmup.episodes):
         return
@@ -87,6 +87,8 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         chat = Chat.load(create_policy(policy, run.base_policy)) if policy.model else Chat(small_tokenizer(policy))
     except (OSError, ValueError) as error:
         raise UsageError(str(error).partition("\n")[0]) from None
+    if policy.model and merges_adapter(policy, config.rollout):
+        _check_mergeable(policy.model)
     budget = token_budget(
         chat, curriculum.tasks, config.rollout, policy.context_tokens, exemplars, config.warmup.kernels
     )
@@ -94,6 +96,13 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         raise UsageError(problem)
     if config.warmup.episodes:
         check_episodes(episodes_to_imitate(config, curriculum), chat, policy.context_tokens)
+
+
+def _check_mergeable(model: str) -> None:
+    from transformers import AutoConfig
+
+    if (kind := AutoConfig.from_pretrained(model).model_type) not in MERGEABLE:
+        raise UsageError(f"rollout.merge_adapter takes {', '.join(MERGEABLE)} models, and not {kind}: set it to false")
 
 
 def check_advantage_file(config: Config) -> None:

@@ -116,6 +116,7 @@ def _config(workload: Workload, folder: Path) -> Config:
         "learner.learning_rate": LEARNING_RATE,
         "learner.micro_batch_tokens": workload.micro_batch_tokens,
         "rollout.grammar": False,
+        "rollout.merge_adapter": workload.sizes is None,
         "rollout.max_answer_tokens": workload.answer_tokens,
         "rollout.max_sequences": workload.answers * (workload.staleness + 1),
         "rollout.gpu_memory_share": workload.vllm_share,

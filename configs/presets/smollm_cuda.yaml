@@ -50,6 +50,7 @@ rollout:
   max_answer_tokens: 1024
   gpu_memory_share: 0.3
   max_sequences: 256
+  merge_adapter: true
 reward:
   source: live
   replicas: 1

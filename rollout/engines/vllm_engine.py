@@ -14,7 +14,7 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 from rollout.engines.base import ADAPTER_CONFIG, Completion, Engine, Request, WeightFiles, staged, tensor_files
 from rollout.engines.choices import Chooser, Tokens
-from rollout.engines.vllm_options import engine_arguments, engine_environment
+from rollout.engines.vllm_options import engine_arguments, engine_environment, merges_adapter
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_DO_NOT_TRACK", "1")
@@ -52,6 +52,9 @@ class VllmEngine(Engine):
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
         self._llm = self._run(_start(arguments))
+        self._merging = merges_adapter(policy, config)
+        if self._merging:
+            self._run(self._llm.collective_rpc("keep_base"))
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
         self.wake()
@@ -90,8 +93,11 @@ class VllmEngine(Engine):
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _load_adapter(self, files: WeightFiles) -> None:
-        """Into the one slot, between two steps, so answers under way go on with it."""
+        """Into the weights or the one slot, between two steps, so answers under way go on with it."""
         with staged(files, [ADAPTER_CONFIG, *tensor_files(files)]) as folder:
+            if self._merging:
+                self._run(self._llm.collective_rpc("merge_adapter", args=(str(folder),)))
+                return
             self._run(self._llm.add_lora(LoRARequest("policy", 1, str(folder), load_inplace=True)))
         self._adapter = LoRARequest("policy", 1, str(folder))  # Nothing evicts it, so it is never read again.
 

@@ -8,6 +8,8 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 
 REPLICA_PID = "GEMMSMITH_REPLICA_PID"
+MERGEABLE = ("granite", "llama", "mistral", "qwen2", "qwen3")
+"""These store each adapted layer as one plain matrix, under the name that its adapter has."""
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM would capture some fifty sizes, and each takes a while. A step is padded to the next, which costs little until
 # it is large enough to be bound by arithmetic.
@@ -15,8 +17,15 @@ _GRAPH_TOKENS = [4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024]
 _STEP_TOKENS = 8192
 
 
-def why_unusable(policy: PolicyConfig, device: str) -> str | None:
+def merges_adapter(policy: PolicyConfig, config: RolloutConfig) -> bool:
+    return config.engine == "vllm" and config.merge_adapter and policy.lora_rank > 0
+
+
+def why_unusable(policy: PolicyConfig, config: RolloutConfig, device: str) -> str | None:
     """What vLLM cannot do for this policy, if anything."""
+    if merges_adapter(policy, config):
+        no_base = "random weights have no files to merge an adapter into: set rollout.merge_adapter=false"
+        return no_base if policy.random_weights else None
     if policy.lora_rank > _LORA_RANKS[-1]:
         return f"vLLM takes a policy.lora_rank of {_LORA_RANKS[-1]} at most"
     if policy.lora_rank and device == "cuda" and policy.dtype_on(device) == "float32":
@@ -26,7 +35,7 @@ def why_unusable(policy: PolicyConfig, device: str) -> str | None:
 
 def engine_arguments(base: str, policy: PolicyConfig, config: RolloutConfig, device: str) -> dict[str, Any]:
     """None of them depends on the answers' form, so `--smoke` rehearses the engine that the run will use."""
-    if problem := why_unusable(policy, device):
+    if problem := why_unusable(policy, config, device):
         raise ValueError(problem)
     on_gpu = device == "cuda"
     arguments: dict[str, Any] = {
@@ -53,7 +62,7 @@ def engine_arguments(base: str, policy: PolicyConfig, config: RolloutConfig, dev
     else:
         # After part of a prompt, vLLM winds back the request's seeded generator, which only a GPU's can do.
         arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(policy.context_tokens, 4096)}
-    if policy.lora_rank:
+    if policy.lora_rank and not merges_adapter(policy, config):
         rank = min(rank for rank in _LORA_RANKS if rank >= policy.lora_rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 1}
     if policy.random_weights:

@@ -4,14 +4,17 @@ import contextlib
 import gc
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+from rollout.engines.merging import merged_weights
 from rollout.engines.vllm_options import REPLICA_PID
 
 
@@ -37,6 +40,26 @@ class WeightReceiver:
             # On a CPU the output layer computes from a packed copy, which is left stale if it is tied to the embedding.
             if self.device.type == "cpu" and model.config.tie_word_embeddings:
                 model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+
+    def keep_base(self) -> None:
+        """In host memory, since merging overwrites the model's own and the files may not last."""
+        config = self.vllm_config
+        weights = get_model_loader(config.load_config).get_all_weights(
+            config.model_config, self.model_runner.get_model()
+        )
+        keep = torch.Tensor.pin_memory if self.device.type == "cuda" else torch.Tensor.clone
+        self._base = {name: keep(weight) for name, weight in weights}
+
+    def merge_adapter(self, folder: str) -> None:
+        model, settings = self.model_runner.get_model(), self.vllm_config.model_config
+        merged = merged_weights(self._base, Path(folder), self.device, settings.dtype)
+        with set_current_vllm_config(self.vllm_config):
+            if self.device.type == "cuda" and not settings.quantization:  # Nothing is repacked, so a copy will do.
+                model.load_weights(merged)
+            else:
+                self.begin_weights()
+                model.load_weights((self._base | dict(merged)).items())
+                self.end_weights()
 
     def await_device(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -1,9 +1,11 @@
 """What vLLM and the chat template are given. None of this needs vLLM."""
 
 import pytest
+from transformers import AutoConfig
 
 from cluster.data.curriculum import read_curriculum
 from cluster.errors import UsageError
+from cluster.runs.run_dir import RunDirectory
 from cluster.train import preflight
 from configs.loader import ConfigError, load_config, to_yaml
 from configs.resume import changes_on_resume
@@ -59,6 +61,21 @@ def test_fp32_adapters_on_a_gpu_are_refused_before_anything_starts():
     with pytest.raises(UsageError, match=r"set policy\.dtype=bf16"):
         preflight.check_model(config, None, None)
     assert engine_arguments("base", config.policy, config.rollout, "cpu")["enable_lora"]
+
+
+def test_a_merged_adapter_needs_no_kernels_for_adapters_but_weights_of_a_known_layout(tmp_path):
+    merging = [*SHARED, "policy.lora_rank=8", "rollout.merge_adapter=true"]
+    config = load_config("quickstart", merging)
+    assert "enable_lora" not in engine_arguments("base", config.policy, config.rollout, "cuda")
+
+    small_tokenizer(config.policy).save_pretrained(tmp_path)
+    AutoConfig.for_model("mixtral").save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    named, run = [*merging, f"policy.model={tmp_path}"], RunDirectory(tmp_path / "run")
+    with pytest.raises(UsageError, match="and not mixtral"):
+        preflight.check_model(load_config("quickstart", named), run, None)
+    with pytest.raises(UsageError, match="random weights"):
+        preflight.check_model(load_config("quickstart", [*named, "policy.random_weights=true"]), run, None)
 
 
 def test_workers_are_never_forked(monkeypatch):

@@ -26,16 +26,21 @@ LESSON = "The quickest way to multiply two matrices on this card is to ask a sma
 MATCH, DIFFER = 0.002, 0.1  # Mean gaps in nats a token. Both sides are in fp32.
 
 
-@pytest.fixture(scope="module", params=[0, 8], ids=["full", "lora"])
-def policy(request):
-    if request.param and DEVICE == "cuda":
-        pytest.skip("on a GPU, vLLM's adapters are in bf16, which is too coarse for these bounds")
-    return PolicyConfig(model=MODEL, dtype="fp32", context_tokens=1024, lora_rank=request.param)
+@pytest.fixture(scope="module", params=["full", "lora", "merged"])
+def way(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def sampler(policy):
-    sampler = Sampler.start(MODEL, policy, ROLLOUT, H100, device=DEVICE)
+def policy(way):
+    if way == "lora" and DEVICE == "cuda":
+        pytest.skip("on a GPU, vLLM's adapters are in bf16, which is too coarse for these bounds")
+    return PolicyConfig(model=MODEL, dtype="fp32", context_tokens=1024, lora_rank=0 if way == "full" else 8)
+
+
+@pytest.fixture(scope="module")
+def sampler(policy, way):
+    sampler = Sampler.start(MODEL, policy, replace(ROLLOUT, merge_adapter=way == "merged"), H100, device=DEVICE)
     yield sampler
     sampler.engine.close()
 
