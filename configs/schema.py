@@ -253,6 +253,14 @@ class Config:
         return self.reward.source == "replay"
 
     @property
+    def seeds_first(self) -> bool:
+        """The starters are judged before vLLM starts, since the judge cannot work beside its start and the learner can.
+
+        Operators' starters take too long for that.
+        """
+        return bool(self.cluster.resident) and self.rollout.form != "schedule" and not self.general.steps
+
+    @property
     def sleep_between_turns(self) -> bool:
         """vLLM takes most of a card's memory, so on a shared one each role gives its own back, unless all fit."""
         return self.cluster.share_gpu and self.rollout.engine == "vllm" and not self.cluster.resident

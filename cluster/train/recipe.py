@@ -47,8 +47,10 @@ class Recipe:
 
     async def prepare(self, name: str) -> RlStage | SupervisedStage:
         writes_cuda = self.config.rollout.form != "schedule"
-        if writes_cuda and self.starters is None and name != "pretrain" and not self.learner.in_last_stage:
+        due = name != "pretrain" or self.config.seeds_first
+        if writes_cuda and due and self.starters is None and not self.learner.in_last_stage:
             await self._seed()
+        self.runner.roles.rollout_may_start.set()
         makers: dict[str, Callable[[str, int], Awaitable[RlStage | SupervisedStage]]] = {
             "pretrain": self._pretraining,
             "warmup": self._warm_up,

@@ -17,6 +17,7 @@ from cluster.errors import RunError
 from cluster.scaling import PRETEND_GPUS, throughput
 from cluster.train.launch import Launch
 from cluster.train.preflight import read_config
+from learner.samples import StepReport
 from tests.cluster.harness import TINY, rows_of, status_of, steps_of
 
 SHAPES = "tasks.shapes=64x64x64,256x128x512,1024x1024x64,512x512x512"
@@ -140,6 +141,32 @@ def test_on_a_shared_card_the_groups_take_their_second_turns_together(tmp_path):
 
     methods = [method for _, _, method, _ in sorted(map(json.loads, log.read_text().splitlines()))]
     assert [method for method, _ in itertools.groupby(methods)] == ["take_turn", "judge"] * 2
+
+
+def test_on_a_shared_card_a_policy_that_writes_cuda_warms_up_while_the_rollout_starts(tmp_path):
+    warmed = tmp_path / "warmed"
+
+    def start_slowly(self, *arguments):
+        time.sleep(3)  # A rollout that did not wait for the starters would take the card first.
+        StandInLearner.start(self, *arguments)
+
+    def warmup_step(self, *arguments):
+        warmed.touch()
+        return StepReport({"loss": 1.0})
+
+    def start_after_the_warm_up(self, *arguments):
+        while not warmed.exists():
+            time.sleep(0.05)
+        StandInRollout.start(self)
+
+    learner = tuned(StandInLearner, start=start_slowly, begin_warmup=lambda self, *_: None, warmup_step=warmup_step)
+    rollout = tuned(StandInRollout, start=start_after_the_warm_up)
+    writer = ("rollout.form=source", "rollout.max_answer_tokens=2048", "policy.context_tokens=8192")
+    writer += ("warmup.steps=1", "train.starters=1")
+    sharing = ("cluster.share_gpu=true", "cluster.resident=true", "cluster.call_timeout_s=60", "cluster.retries=0")
+    classes = ActorClasses(**STAND_INS | {"learner": learner, "rollout": rollout})
+    run = train(tmp_path / "run", *BARE, *writer, *sharing, "train.steps=1", "train.groups=1", classes=classes)
+    assert steps_of(run.path) == [1]
 
 
 def test_each_pool_follows_its_own_load(tmp_path):
