@@ -50,7 +50,7 @@ class Recipe:
         due = name != "pretrain" or self.config.seeds_first
         if writes_cuda and due and self.starters is None and not self.learner.in_last_stage:
             await self._seed()
-        self.runner.roles.rollout_may_start.set()
+        self.runner.roles.seeded.set()
         makers: dict[str, Callable[[str, int], Awaitable[RlStage | SupervisedStage]]] = {
             "pretrain": self._pretraining,
             "warmup": self._warm_up,

@@ -90,9 +90,7 @@ class Roles:
         self.weights: Weights | None = None
         self.sampled_tokens = 0
         self.placed = False
-        self.rollout_may_start = asyncio.Event()
-        if not config.seeds_first:
-            self.rollout_may_start.set()
+        self.seeded = asyncio.Event()
 
         self.learner = LearnerGroup(classes.learner, needs.learner, config.learner.ranks, context)
         # As many again wait inside the engine, so that one takes an answer's place the moment that it ends.
@@ -174,7 +172,8 @@ class Roles:
         await actor.import_engine.remote(self._config.rollout.engine)
         base, card = await asyncio.shield(self.base), await asyncio.shield(self.card)
         model = await self.learner.share_folder(Path(base)) if await actor.lacks.remote(base) else base
-        await self.rollout_may_start.wait()
+        if self._config.seeds_first:
+            await self.seeded.wait()
         async with self._context.turn(self._needs.rollout, f"starting {id(actor)}"):
             await actor.start.remote(self._config, model, card)
 
