@@ -21,6 +21,7 @@ _FROZEN_LOGIT_COPIES = 3  # A frozen output layer needs only one gradient.
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    model_type: str
     parameters: int
     largest_tensor: int
     adapter: int
@@ -53,6 +54,7 @@ class Architecture:
             feed_forward += getattr(text, "shared_expert_intermediate_size", None) or 0
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return cls(
+            model_type=config.model_type,
             parameters=sum(sizes),
             largest_tensor=max(sizes),
             adapter=adapter,

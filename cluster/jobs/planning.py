@@ -12,7 +12,7 @@ from learner.footprint import FP32, Architecture, Footprint, element_bytes, lear
 from learner.weights import PIECE_BYTES, PIECES_HELD
 from reward.tasks import OperatorTask, Task
 from rollout.budget import TokenBudget, token_budget
-from rollout.engines.vllm_options import why_unusable
+from rollout.engines.vllm_options import merges_adapter, why_unusable
 
 GIB = 2**30
 CONTEXT_BYTES = GIB // 2
@@ -168,8 +168,8 @@ def _judge_bytes(task: Task) -> int:
 
 def _model_problems(model: Architecture, config: Config) -> list[str]:
     problems = []
-    rollout = config.rollout
-    if rollout.engine == "vllm" and (problem := why_unusable(config.policy, rollout, config.cluster.device)):
+    rollout, device = config.rollout, config.cluster.device
+    if rollout.engine == "vllm" and (problem := why_unusable(config.policy, rollout, device, model.model_type)):
         problems.append(problem)
     if model.context_tokens and config.policy.context_tokens > model.context_tokens:
         problems.append(f"the model reads {model.context_tokens} tokens at most: lower policy.context_tokens")
@@ -187,10 +187,11 @@ def _host_bytes(model: Architecture, config: Config, learner: Footprint, samplin
     publishing = PIECES_HELD * min(size * model.trained, PIECE_BYTES)
     rank = PROCESS_BYTES + resident + learner.host_state + snapshot + publishing
     asleep = size * model.parameters * config.sleep_between_turns
+    base = size * model.parameters * merges_adapter(config.policy, config.rollout)  # Each vLLM worker keeps it whole.
     workers = config.compile.workers or config.cluster.compile.cpus
     host = {
         "learner": rank,
-        "rollout": PROCESS_BYTES * config.rollout.tensor_parallel + (sampling if on_cpu else asleep),
+        "rollout": (PROCESS_BYTES + base) * config.rollout.tensor_parallel + (sampling if on_cpu else asleep),
         "reward": PROCESS_BYTES,
         "compile": 0 if config.replay else workers * config.reward.judge.compile_memory_mb * 2**20,
     }

@@ -17,7 +17,7 @@ from rollout.budget import token_budget
 from rollout.chat import Chat
 from rollout.corpus.examples import split_by_file
 from rollout.corpus.store import Corpus
-from rollout.engines.vllm_options import MERGEABLE, merges_adapter, why_unusable
+from rollout.engines.vllm_options import merges_adapter, why_unusable
 from rollout.policy import create_policy, small_tokenizer
 
 
@@ -88,7 +88,7 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
     except (OSError, ValueError) as error:
         raise UsageError(str(error).partition("\n")[0]) from None
     if policy.model and merges_adapter(policy, config.rollout):
-        _check_mergeable(policy.model)
+        _check_mergeable(config, policy.model)
     budget = token_budget(
         chat, curriculum.tasks, config.rollout, policy.context_tokens, exemplars, config.warmup.kernels
     )
@@ -98,11 +98,12 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         check_episodes(episodes_to_imitate(config, curriculum), chat, policy.context_tokens)
 
 
-def _check_mergeable(model: str) -> None:
+def _check_mergeable(config: Config, model: str) -> None:
     from transformers import AutoConfig
 
-    if (kind := AutoConfig.from_pretrained(model).model_type) not in MERGEABLE:
-        raise UsageError(f"rollout.merge_adapter takes {', '.join(MERGEABLE)} models, and not {kind}: set it to false")
+    model_type = AutoConfig.from_pretrained(model).model_type
+    if problem := why_unusable(config.policy, config.rollout, config.cluster.device, model_type):
+        raise UsageError(problem)
 
 
 def check_advantage_file(config: Config) -> None:

@@ -8,7 +8,7 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 
 REPLICA_PID = "GEMMSMITH_REPLICA_PID"
-MERGEABLE = ("granite", "llama", "mistral", "qwen2", "qwen3")
+_MERGEABLE = ("granite", "llama", "mistral", "qwen2", "qwen3")
 """These store each adapted layer as one plain matrix, under the name that its adapter has."""
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM would capture some fifty sizes, and each takes a while. A step is padded to the next, which costs little until
@@ -21,11 +21,14 @@ def merges_adapter(policy: PolicyConfig, config: RolloutConfig) -> bool:
     return config.engine == "vllm" and config.merge_adapter and policy.lora_rank > 0
 
 
-def why_unusable(policy: PolicyConfig, config: RolloutConfig, device: str) -> str | None:
-    """What vLLM cannot do for this policy, if anything."""
+def why_unusable(policy: PolicyConfig, config: RolloutConfig, device: str, model_type: str | None = None) -> str | None:
+    """What vLLM cannot do for this policy, if anything. `model_type` is transformers', if it is known."""
     if merges_adapter(policy, config):
-        no_base = "random weights have no files to merge an adapter into: set rollout.merge_adapter=false"
-        return no_base if policy.random_weights else None
+        if policy.random_weights:
+            return "random weights have no files to merge an adapter into: set rollout.merge_adapter=false"
+        if model_type and model_type not in _MERGEABLE:
+            return f"rollout.merge_adapter takes {', '.join(_MERGEABLE)} models, and not {model_type}: set it to false"
+        return None
     if policy.lora_rank > _LORA_RANKS[-1]:
         return f"vLLM takes a policy.lora_rank of {_LORA_RANKS[-1]} at most"
     if policy.lora_rank and device == "cuda" and policy.dtype_on(device) == "float32":

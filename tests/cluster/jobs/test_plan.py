@@ -5,6 +5,7 @@ import socket
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoConfig
 
 from cluster.cli import main
 from configs.loader import preset_names
@@ -112,3 +113,13 @@ def test_a_model_that_is_no_transformer_decoder_is_refused(tmp_path, capsys, siz
 def test_a_huge_number_is_refused(argument, capsys):
     assert main(["plan", argument]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_merging_keeps_the_base_weights_in_host_memory_and_needs_a_known_layout(plan, tmp_path):
+    merged, apart = (plan("deepseek_67b_lora", f"rollout.merge_adapter={each}") for each in ("true", "false"))
+    added = merged["host_gib"]["rollout"] - apart["host_gib"]["rollout"]
+    assert added == pytest.approx(merged["gpus"]["rollout"] * merged["disk_gib"]["model"], abs=0.1)
+
+    AutoConfig.for_model("gpt_neox", hidden_size=512, num_hidden_layers=2).save_pretrained(tmp_path / "model")
+    problems = plan("smollm_cuda", f"policy.model={tmp_path / 'model'}")["problems"]
+    assert any("and not gpt_neox" in problem for problem in problems)
