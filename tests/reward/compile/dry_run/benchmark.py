@@ -1,9 +1,11 @@
 """Outcomes and CPU time of the dry run on kernels that are right: python -m tests.reward.compile.dry_run.benchmark"""
 
 import argparse
+import multiprocessing
 import os
 import random
 import statistics
+import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -79,22 +81,31 @@ def models():
 SUITES = {"table": table, "starters": starters, "operators": operator_kernels, "schedules": schedules, "models": models}
 
 
-def measure(kernels):
-    outcomes, seconds = Counter(), []
-    for task, source in kernels:
-        ptx = ptx_of(device_code(source))
-        run._parse.cache_clear()  # Each pays for reading its PTX.
-        start = time.process_time()
-        result = check(source, task, ptx)
-        seconds.append(time.process_time() - start)
-        outcomes[result.outcome] += 1
-        if result.outcome != "passed":
-            print(task.key, source.partition("\n")[0], result.outcome, result.message, sep=" | ", flush=True)
-    return f"{dict(outcomes)}, median {1e3 * statistics.median(seconds):.0f} ms, worst {max(seconds):.2f} s"
+def measure(task, source):
+    ptx = ptx_of(device_code(source))
+    run._parse.cache_clear()  # Each pays for reading its PTX.
+    start = time.process_time()
+    result = check(source, task, ptx)
+    seconds = time.process_time() - start
+    if result.outcome != "passed":
+        print(task.key, source.partition("\n")[0], result.outcome, result.message, sep=" | ", flush=True)
+    return result.outcome, seconds
+
+
+def main():
+    """The exit status is 1 unless every kernel passed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--workers", type=int, default=1, help="processes")
+    args, passed = parser.parse_args(), True
+    with multiprocessing.Pool(args.workers) as pool:
+        for suite in args.suites or SUITES:
+            outcomes, seconds = zip(*pool.starmap(measure, SUITES[suite](), chunksize=1), strict=True)
+            times = f"median {1e3 * statistics.median(seconds):.0f} ms, worst {max(seconds):.2f} s"
+            print(f"{suite}: {dict(Counter(outcomes))}, {times}", flush=True)
+            passed &= set(outcomes) == {"passed"}
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
-    for suite in parser.parse_args().suites or SUITES:
-        print(f"{suite}: {measure(SUITES[suite]())}", flush=True)
+    sys.exit(main())
