@@ -5,9 +5,8 @@ One process serves the device clock and another the host clocks, because CUPTI s
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import get_args
 
 import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -20,7 +19,7 @@ from reward.bench.pytorch import TORCH_TYPES, eager_call, sum_splits_in_fp32
 from reward.checks import addend_scale, input_scale
 from reward.gpu.baselines import Enqueue, LibraryCall, LtProduct
 from reward.gpu.canary import Canary
-from reward.gpu.fixtures import tune_baseline
+from reward.gpu.fixtures import offers, tune_baseline
 from reward.gpu.harness import Harness
 from reward.records import JudgeError
 from reward.timing import Call
@@ -105,8 +104,7 @@ class Bencher:
         normal = partial(torch.randn, dtype=TORCH_TYPES[gemm.dtype], device="cuda")
         a, b = (normal(rows, gemm.k).mul_(input_scale("normal", gemm)) for rows in (gemm.m, gemm.n))
         d = normal(gemm.dims["D"]).mul_(addend_scale("normal", gemm)) if "D" in gemm.dims else None
-        products = {each: LtProduct(self._harness.libraries, replace(gemm, layout=each)) for each in get_args(Layout)}
-        self._operands = Operands(gemm, a, {"tn": b.t(), "nn": b.view(gemm.k, gemm.n)}, d, products)
+        self._operands = Operands(gemm, a, {"tn": b.t(), "nn": b.view(gemm.k, gemm.n)}, d, offers(self._harness, gemm))
         return self._operands
 
     def _variants(self, name: str, operands: Operands) -> dict[Variant, Call]:
