@@ -10,7 +10,7 @@ import hgemm
 from hgemm.card import detect_card
 from hgemm.gemm import Gemm
 from hgemm.schedules import parse_schedule
-from hgemm.table import Entry, Table
+from hgemm.table import Entry, Table, table_for
 from tests.reward.suite import CASES
 
 pytestmark = pytest.mark.gpu
@@ -61,6 +61,16 @@ def test_our_kernels_follow_their_tensors(shape, no_torch_products):
     for c, (a, b) in zip([hgemm.matmul(*pair) for pair in pairs], pairs, strict=True):
         assert "tuned for this shape" in hgemm.explain(a, b).reason
         assert_product(c, a, b)
+
+
+def test_the_shipped_files_that_a_policy_wrote_run(no_torch_products):
+    gemms = [gemm for gemm, entry in table_for(detect_card()).entries.items() if entry.found_by == "policy_source"]
+    if not gemms:
+        pytest.skip("no such file ships for this card")
+    for gemm in gemms:
+        a, b = operands(gemm.m, gemm.n, gemm.k)
+        assert "tuned for this shape" in hgemm.explain(a, b).reason
+        assert_product(hgemm.matmul(a, b), a, b)
 
 
 def test_bf16_batches_out_and_linear(no_torch_products):
