@@ -8,7 +8,7 @@ from configs.policy import PolicyConfig
 from configs.rollout import RolloutConfig
 
 REPLICA_PID = "GEMMSMITH_REPLICA_PID"
-_MERGEABLE = ("granite", "llama", "mistral", "qwen2", "qwen3")
+MERGEABLE = ("granite", "llama", "mistral", "qwen2", "qwen3")
 """These store each adapted layer as one plain matrix, under the name that its adapter has."""
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM would capture some fifty sizes, and each takes a while. A step is padded to the next, which costs little until
@@ -26,8 +26,8 @@ def why_unusable(policy: PolicyConfig, config: RolloutConfig, device: str, model
     if merges_adapter(policy, config):
         if policy.random_weights:
             return "random weights have no files to merge an adapter into: set rollout.merge_adapter=false"
-        if model_type and model_type not in _MERGEABLE:
-            return f"rollout.merge_adapter takes {', '.join(_MERGEABLE)} models, and not {model_type}: set it to false"
+        if model_type and model_type not in MERGEABLE:
+            return f"rollout.merge_adapter takes {', '.join(MERGEABLE)} models, and not {model_type}: set it to false"
         return None
     if policy.lora_rank > _LORA_RANKS[-1]:
         return f"vLLM takes a policy.lora_rank of {_LORA_RANKS[-1]} at most"
