@@ -78,17 +78,19 @@ def check_machine(config: Config) -> int:
 def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> None:
     """That it exists, and that its context holds the prompts. Those of a small Llama for schedules are tiny."""
     policy, exemplars = config.policy, config.train.exemplars
-    if config.rollout.engine == "vllm" and (problem := why_unusable(policy, config.rollout, config.cluster.device)):
-        raise UsageError(problem)
+    _check_engine(config)
     if policy.model is None and config.rollout.form == "schedule" and not (exemplars or config.warmup.episodes):
         return
     silence_telemetry()
     try:
-        chat = Chat.load(create_policy(policy, run.base_policy)) if policy.model else Chat(small_tokenizer(policy))
+        base = create_policy(policy, run.base_policy) if policy.model else None
+        chat = Chat.load(base) if base else Chat(small_tokenizer(policy))
     except (OSError, ValueError) as error:
         raise UsageError(str(error).partition("\n")[0]) from None
-    if policy.model and merges_adapter(policy, config.rollout):
-        _check_mergeable(config, policy.model)
+    if base and merges_adapter(policy, config.rollout):
+        from transformers import AutoConfig
+
+        _check_engine(config, AutoConfig.from_pretrained(base).model_type)
     budget = token_budget(
         chat, curriculum.tasks, config.rollout, policy.context_tokens, exemplars, config.warmup.kernels
     )
@@ -98,11 +100,9 @@ def check_model(config: Config, run: RunDirectory, curriculum: Curriculum) -> No
         check_episodes(episodes_to_imitate(config, curriculum), chat, policy.context_tokens)
 
 
-def _check_mergeable(config: Config, model: str) -> None:
-    from transformers import AutoConfig
-
-    model_type = AutoConfig.from_pretrained(model).model_type
-    if problem := why_unusable(config.policy, config.rollout, config.cluster.device, model_type):
+def _check_engine(config: Config, model_type: str | None = None) -> None:
+    rollout, device = config.rollout, config.cluster.device
+    if rollout.engine == "vllm" and (problem := why_unusable(config.policy, rollout, device, model_type)):
         raise UsageError(problem)
 
 

@@ -78,6 +78,17 @@ def test_a_merged_adapter_needs_no_kernels_for_adapters_but_weights_of_a_known_l
         preflight.check_model(load_config("quickstart", [*named, "policy.random_weights=true"]), run, None)
 
 
+def test_a_model_to_merge_into_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config(
+        "quickstart", [*SHARED, "policy.lora_rank=8", "rollout.merge_adapter=true", "policy.model=~/m"]
+    )
+    small_tokenizer(config.policy).save_pretrained(tmp_path / "m")
+    AutoConfig.for_model("mixtral").save_pretrained(tmp_path / "m")
+    with pytest.raises(UsageError, match="and not mixtral"):
+        preflight.check_model(config, RunDirectory(tmp_path / "run"), None)
+
+
 def test_workers_are_never_forked(monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     assert engine_environment(load_config("smollm").rollout, "cuda")["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
