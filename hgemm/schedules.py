@@ -123,12 +123,16 @@ def _chained(schedule: Schedule, level: int, gemm: Gemm, card: Card) -> Iterator
 def refinements(schedule: Schedule, gemm: Gemm, card: Card, chained: bool = False) -> list[Schedule]:
     """The legal variations that `neighbours` leaves out: finer sizes, and each option. They keep its other options.
 
-    With `chained` they include dependent launches, also with few enough stages for two blocks to share an SM.
+    With `chained` they include dependent launches, also with few enough stages for two blocks to share an SM. All are
+    trimmed where they reach past the product, or finer sizes would lose for that alone.
     """
-    found = [next(_moved(schedule, move, gemm, card), schedule) for move in schedule.refining_moves(gemm, card)]
+    moves = [{}, *schedule.refining_moves(gemm, card)]
+    if schedule.options:  # An option may change which of its neighbours is best.
+        moves += [each.parameters for each in neighbours(schedule, gemm, card)]
+    found = [next(_moved(schedule, move, gemm, card), schedule) for move in moves]
     if chained:
         found += [each for level in (1, 2) for each in _chained(schedule, level, gemm, card)]
-    return [each for each in dict.fromkeys(found) if each != schedule]
+    return [each for each in dict.fromkeys(each.trimmed(gemm) for each in found) if each != schedule]
 
 
 def adapted(schedule: Schedule, gemm: Gemm, card: Card) -> Schedule | None:

@@ -129,6 +129,10 @@ class Schedule(ABC):
         """With as many tiles along M, each as narrow as the family can make it."""
         return self
 
+    def trimmed(self, gemm: Gemm) -> "Schedule":
+        """With what it takes to load no rows past the ends of this product, where that is slow."""
+        return self
+
     def adaptations(self, gemm: Gemm) -> list[dict[str, int]]:
         """Changes that may suit it to an epilogue which it cannot do as it is, the smallest first."""
         return []

@@ -23,6 +23,11 @@ from hgemm.gemm import Gemm
 _FLAG_BYTES = 128
 _MAX_CLUSTER = 8
 _LISTED_SWAP = 128  # The longest side of a swapped tile that the lists hold.
+_MOST_TRIMMED_ROWS = 1024  # Beyond this, few tiles lie at an edge, and arithmetic hides their slow loads.
+
+
+def _can_trim_b(gemm: Gemm) -> bool:
+    return gemm.layout == "tn" and gemm.epilogue != "swiglu"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Hopper(Schedule):
     }
     OPTIONS: ClassVar[Mapping[str, tuple[int, ...]]] = {
         **dict.fromkeys(("once", "dual", "eager", "staged", "pingpong"), (0, 1)),
+        "trim": (0, 1, 2),
         **Schedule.OPTIONS,
     }
     RANGES: ClassVar[Mapping[str, range]] = {"n": range(8, 257, 8), "stages": range(2, 16)}
@@ -76,6 +82,8 @@ class Hopper(Schedule):
     """A swapped tile leaves through shared memory and TMA."""
     pingpong: int = field(default=0, kw_only=True)
     """Two consumers take whole tiles by turns, so that one writes its results while the other multiplies."""
+    trim: int = field(default=0, kw_only=True)
+    """1 loads no rows past the end of A, which TMA is slow to fill with zeros. 2 does the same for B."""
 
     @property
     def _shares_last_wave(self) -> bool:
@@ -144,6 +152,8 @@ class Hopper(Schedule):
             return "TMA needs K and C's width to be multiples of 8"
         if gemm.epilogue == "swiglu" and (reason := self._why_not_gated(gemm, card)):
             return reason
+        if self.trim == 2 and not _can_trim_b(gemm):
+            return "trim=2 needs B stored as [N,K], and no swiglu"
         if gemm.layout == "nn" and not self.swap and self.n % 64:
             return "with B stored as [K,N], n must be a multiple of 64"
         if cdiv(gemm.k, self.k) < self.split:
@@ -174,8 +184,16 @@ class Hopper(Schedule):
         tiles = cdiv(gemm.m, self.n * self.cn) * self.cn
         return replace(self, n=min(self.n, hopper_moves.narrowest(gemm.m, tiles, self.cm)))
 
+    def trimmed(self, gemm: Gemm) -> Schedule:
+        if gemm.m > _MOST_TRIMMED_ROWS:
+            return replace(self, trim=0)
+        sides = self.m * self.cm, self.n * self.cn
+        a_side, b_side = reversed(sides) if self.swap else sides
+        return replace(self, trim=2 if gemm.n % b_side and _can_trim_b(gemm) else int(gemm.m % a_side > 0))
+
     def adaptations(self, gemm: Gemm) -> list[dict[str, int]]:
-        return hopper_moves.for_swiglu(self.parameters, gemm)
+        kept = {"trim": min(self.trim, 1)}
+        return [kept | move for move in ({}, *hopper_moves.for_swiglu(self.parameters, gemm))]
 
     def refining_moves(self, gemm: Gemm, card: Card) -> list[dict[str, int]]:
         rows, columns = (gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)
@@ -249,11 +267,13 @@ class Hopper(Schedule):
             grid = f"{self.cn * self.split // depth} * {across}, {self.cm} * {down}, {depth}"
         box = (self.n, 64) if self.staged else (16, block.store_width) if block.store_width else None
         together = "cooperative=1" if self.spread == 2 else f"cluster=({self.cn}, {self.cm}, {self._cluster_depth})"
+        boxes = {left: left_box, right: right_box}
+        edges = [f", tma(A, (M - 1) % {boxes['A']} + 1, 64)", f", tma(B, (N - 1) % {boxes['B']} + 1, 64)"]
         launch = (
             f"launch: gemm grid=({grid}) block=({block.threads}, 1, 1) {together}{self._dependent} "
             f"smem={block.shared_bytes} args=(tma({left}, {left_box}, 64), tma({right}, {right_box}, 64), "
             f"{f'tma(C, {box[0]}, {box[1]})' if box else 'C'}, {rows}, {columns}, K, {self.group}, WORKSPACE"
-            f"{if_addend(gemm, ', D')})"
+            f"{if_addend(gemm, ', D')}{''.join(edges[: self.trim])})"
         )
         block_bytes = _FLAG_BYTES + block.inbox_bytes
         workspace = f"workspace: {self.cm * self.cn * self.split * block_bytes} * {shared_tiles}"
@@ -269,14 +289,19 @@ class Hopper(Schedule):
             "store_slots": block.slots,
             "deferred": block.deferred,
         }
+        lines = [launch, workspace] if self.spread else [launch]
+        return self._file(gemm, lines, constants, [self._entry(gemm, stores_by_tma=box is not None)])
+
+    def _entry(self, gemm: Gemm, stores_by_tma: bool) -> str:
+        tensor_map, edges = "const __grid_constant__ hgemm::TensorMap", ("a_edge", "b_edge")[: self.trim]
+        last = if_addend(gemm, ", const hgemm::Bits* d") + "".join(f",\n     {tensor_map} {edge}" for edge in edges)
+        passed = (if_addend(gemm, ", d") or ", nullptr" * bool(edges)) + "".join(f", &{edge}" for edge in edges)
         sizes = self._sizes(*((gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)), gemm.k)
-        tensor_map = "const __grid_constant__ hgemm::TensorMap"
-        entry = (
-            f"__launch_bounds__({block.threads}, {2 if self.chained and self.leaves_room(gemm, H100) else 1})\n"
+        blocks_per_sm = 2 if self.chained and self.leaves_room(gemm, H100) else 1
+        return (
+            f"__launch_bounds__({self._block(gemm).threads}, {blocks_per_sm})\n"
             f"gemm({tensor_map} left, {tensor_map} right,\n"
-            f"     {tensor_map if box else 'hgemm::Bits*'} c, int m, int n, int k, int group,\n"
-            f"     unsigned char* workspace{if_addend(gemm, ', const hgemm::Bits* d')}) {{\n"
-            f"  Kernel::run(left, right, c, {sizes}, {self.group if self.fixed else 'group'}, workspace"
-            f"{if_addend(gemm, ', d')});\n}}"
+            f"     {tensor_map if stores_by_tma else 'hgemm::Bits*'} c, int m, int n, int k, int group,\n"
+            f"     unsigned char* workspace{last}) {{\n"
+            f"  Kernel::run(left, right, c, {sizes}, {self.group if self.fixed else 'group'}, workspace{passed});\n}}"
         )
-        return self._file(gemm, [launch, workspace] if self.spread else [launch], constants, [entry])

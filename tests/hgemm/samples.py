@@ -24,6 +24,9 @@ SAMPLES = {
     "hopper swiglu": _sample("136x400x136 fp16 nn swiglu", "m=64 n=128 cm=2 group=4 chained=2"),
     "hopper staged": _sample("72x136x264 fp16 tn residual", "m=128 n=40 swap=1 staged=1 dual=1 eager=1 once=1"),
     "hopper pingpong": _sample("200x264x136 bf16 tn residual", "m=64 n=64 group=4 pingpong=1"),
+    "hopper trimmed": _sample("9x200x264 bf16 tn bias", "m=64 n=32 swap=1 split=2 eager=1 trim=2"),
+    "hopper trimmed multicast": _sample("150x264x136 fp16 tn none", "m=128 n=96 cn=2 group=4 chained=2 trim=2"),
+    "hopper trimmed swiglu": _sample("50x272x136 bf16 tn swiglu", "m=128 n=32 swap=1 cm=2 staged=1 trim=1"),
     "direct bias": _sample("17x40x520 fp16 tn bias", "direct m=16 n=16 k=32 wide=1 deep=4 split=2 chained=1"),
     "direct swiglu": _sample("3x80x264 bf16 tn swiglu", "direct m=16 n=16 k=64 wide=2 deep=2 split=1 chained=2"),
     "portable residual": _sample(
@@ -39,6 +42,7 @@ FULL_SIZE = {
     "gate and up": _sample("16x28672x4096 bf16 tn swiglu", "m=128 n=16 swap=1 split=6 stages=5 once=1 chained=2"),
     "down": _sample("16x4096x14336 bf16 tn residual", "m=64 n=16 k=128 swap=1 split=2 stages=5 chained=2"),
     "odd batch": _sample("200x4096x4096 bf16 nn bias", "m=64 n=104 swap=1 cn=2 stages=10 once=1 staged=1"),
+    "trimmed": _sample("200x18944x3584 bf16 tn none", "m=256 n=144 cn=2 group=16 stages=4 dual=1 trim=2"),
     "wide": _sample("256x12288x4096 fp16 tn none", "m=192 n=128 swap=1 stages=5 dual=1 eager=1 staged=1"),
     "prefill": _sample("2048x7168x4096 bf16 tn swiglu", "m=128 n=256 spread=1 group=16 stages=4 chained=1"),
     "deferred": _sample("2000x4096x1024 bf16 tn residual", "m=128 n=256 cm=2 group=4 stages=4 chained=2"),

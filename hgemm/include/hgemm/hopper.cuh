@@ -20,9 +20,10 @@ class Hopper {
   // Under SwiGLU a thread holds each gate beside its up: in the two halves of its columns or, swapped, in two slabs.
   static constexpr bool kGated = Options::epilogue == Fusion::swiglu;
   static constexpr int kRowsFold = kGated && Config::swap ? 2 : 1, kColumnsFold = kGated && !Config::swap ? 2 : 1;
-  using Left = Panel<Config::m, Config::left_k_major, Config::cn, Config::left_once, kRowsFold == 2 ? 64 : 0>;
-  using Right =
-      Panel<Config::n, Config::right_k_major, Config::cm, Config::right_once, kColumnsFold == 2 ? Config::n / 2 : 0>;
+  using Left = Panel<Config::m, Config::left_k_major, Config::cn, Config::left_once, kRowsFold == 2 ? 64 : 0,
+                     (Options::trim > Config::swap)>;
+  using Right = Panel<Config::n, Config::right_k_major, Config::cm, Config::right_once,
+                      kColumnsFold == 2 ? Config::n / 2 : 0, (Options::trim > !Config::swap)>;
   using D = Addend<Element, Options::epilogue, true, Config::swap>;
 
   static constexpr int kWarps = 4 * Config::consumers, kProducers = Options::dual || Options::chained == 2 ? 2 : 1;
@@ -71,7 +72,7 @@ class Hopper {
 
   // Loads one operand or both, as one of the ring's producers: an eager block's first step, or all the others.
   template <bool kLeft, bool kRight, bool kFirstStep = false>
-  HGEMM_DEVICE void fill(const TensorMap& left, const TensorMap& right) {
+  HGEMM_DEVICE void fill(const Matrix& left, const Matrix& right) {
     const Bits same_row = ((1 << Config::cn) - 1) << (tiles.first_peer + tiles.y * Config::cn);
     const Bits same_column = (1 | 1 << Config::cn) << (tiles.first_peer + tiles.x);
     tiles.for_each([&](int row, int column, Range range, u32) {
@@ -80,22 +81,21 @@ class Hopper {
       for (int step = range.begin; step < range.end; ++step, ring.advance()) {
         if constexpr (!kFirstStep) ring.wait_until_empty();
         const Barrier full = ring.full(ring.stage);
-        full.arrive_expecting(Config::k / 64 * (kLeft * Left::kBytes + kRight * Right::kBytes));
+        full.arrive_expecting(Config::k / 64 * (kLeft * Left::bytes(left, row) + kRight * Right::bytes(right, column)));
 #pragma unroll
         for (int i = 0; i < Config::k / 64; ++i) {
           const u32 pair = shared_address(shared) + ring.stage * kStageBytes + i * kPairBytes;
           const int k = step * Config::k + 64 * i;
-          if constexpr (kLeft) Left::load(pair, left, row, k, full, tiles.x, same_row, tiles.m / 2);
-          if constexpr (kRight)
-            Right::load(pair + Left::kBytes, right, column, k, full, tiles.y, same_column, tiles.n / 2);
+          if constexpr (kLeft) Left::load(pair, left, row, k, full, tiles.x, same_row);
+          if constexpr (kRight) Right::load(pair + Left::kBytes, right, column, k, full, tiles.y, same_column);
         }
       }
     });
   }
 
   // Makes the barriers. An eager block makes the one for its first stage, and sends for that stage, before the others.
-  HGEMM_DEVICE void open(const TensorMap& left, const TensorMap& right) {
-    prefetch(left), prefetch(right);
+  HGEMM_DEVICE void open(const Matrix& left, const Matrix& right) {
+    prefetch(Left::map_at(left, 0)), prefetch(Right::map_at(right, 0));
     if constexpr (Options::eager) {
       ring.init_first(), publish_barriers();
       Hopper(*this).fill<true, kProducers == 1, true>(left, right);
@@ -108,7 +108,7 @@ class Hopper {
   }
 
   template <bool kLeft, bool kRight>
-  HGEMM_DEVICE void produce(const TensorMap& left, const TensorMap& right) {
+  HGEMM_DEVICE void produce(const Matrix& left, const Matrix& right) {
     // A producer that has B alone may run ahead of the kernel before, until the ring is full.
     constexpr bool kWaits = Options::chained == 1 || (Options::chained == 2 && (Config::swap ? kRight : kLeft));
     if constexpr (kWaits) wait_for_kernel_ahead();
@@ -250,10 +250,13 @@ class Hopper {
   }
 
  public:
-  // `c` is a tensor map where the tile leaves by TMA, and otherwise a pointer.
+  // `c` is a tensor map where the tile leaves by TMA, and otherwise a pointer. A trimmed operand needs its edge.
   template <class C>
-  static HGEMM_DEVICE void run(const TensorMap& left, const TensorMap& right, const C& c, int m, int n, int k,
-                               int group, unsigned char* workspace, const Bits* d = nullptr) {
+  static HGEMM_DEVICE void run(const TensorMap& left_map, const TensorMap& right_map, const C& c, int m, int n, int k,
+                               int group, unsigned char* workspace, const Bits* d = nullptr,
+                               const TensorMap* a_edge = nullptr, const TensorMap* b_edge = nullptr) {
+    const Matrix left = {left_map, Config::swap ? b_edge : a_edge, m};
+    const Matrix right = {right_map, Config::swap ? a_edge : b_edge, n};
     extern __shared__ __align__(1024) unsigned char memory[];
     Hopper block(memory, workspace, d, m, n, k, group);
     if (block.warp >= kWarps) {

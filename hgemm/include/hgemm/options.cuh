@@ -10,7 +10,7 @@ struct NoOptions {
   static constexpr Fusion epilogue = Fusion::none;
   static constexpr int chained = 0;
   // The Hopper family alone reads these.
-  static constexpr int dual = 0, eager = 0, staged = 0, pingpong = 0;
+  static constexpr int dual = 0, eager = 0, staged = 0, pingpong = 0, trim = 0;
 };
 
 }  // namespace hgemm

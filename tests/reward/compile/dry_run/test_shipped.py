@@ -33,7 +33,9 @@ def test_a_family_passes(line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hopper decode", "hopper swiglu", "hopper pingpong", "portable swiglu"])
+@pytest.mark.parametrize(
+    "name", ["hopper decode", "hopper swiglu", "hopper pingpong", "hopper trimmed multicast", "portable swiglu"]
+)
 def test_an_option_passes_and_a_chained_kernel_needs_its_wait(name):
     gemm, schedule = SAMPLES[name]
     ptx = ptx_of(device_code(source := schedule.render(gemm)))
