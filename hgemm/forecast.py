@@ -4,10 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hgemm.card import Card
 from hgemm.estimate import estimate_us, rough_us
-from hgemm.families.base import cdiv
-from hgemm.families.hopper import Hopper
 from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule, neighbours
 from hgemm.table import Table, distance
@@ -17,8 +14,6 @@ _MAX_DISTANCE = 6.0
 _UNTRIED_PENALTY = 1.08  # A schedule that won nowhere nearby must look clearly better than one that did.
 _TORCH_OVER_TUNED = 1.02
 _LINE_ELEMENTS = 64
-_LOAD_BOUND_ROWS = 192  # A block that loads no more rows of A and B than this waits for them, not for arithmetic.
-_OVERHANG_COST = 0.5  # In the recorded H100 times, a sixth of those rows past the end of A costs about 9%.
 
 
 @dataclass(frozen=True)
@@ -40,15 +35,6 @@ def forecast(gemm: Gemm, table: Table, also: Sequence[Schedule] = ()) -> Forecas
         if ours_us := wider.schedules_us(gemm):
             return Forecast(ours_us, _TORCH_OVER_TUNED * predictor.baseline_us(gemm), "the table's predictor expects")
     return _from_neighbours(gemm, table, also)
-
-
-def with_overhang(time_us: float, schedule: Schedule, gemm: Gemm, card: Card) -> float:
-    """A tile that reaches far past M is slow to load, and in a product of one wave it holds up the rest."""
-    if not isinstance(schedule, Hopper) or schedule.m + schedule.n > _LOAD_BOUND_ROWS:
-        return time_us
-    side, work = schedule.n if schedule.swap else schedule.m, schedule.work(gemm, card)
-    share = -gemm.m % side / (schedule.m + schedule.n) if gemm.m > side else 0
-    return time_us + _OVERHANG_COST * share * max(0, time_us - work.start_us) / cdiv(work.tiles, card.sms)
 
 
 def _from_neighbours(gemm: Gemm, table: Table, also: Sequence[Schedule]) -> Forecast | str:

@@ -13,7 +13,7 @@ from typing import get_args
 
 from hgemm.estimate import estimate_us
 from hgemm.families.base import rows_aligned
-from hgemm.forecast import forecast, with_overhang
+from hgemm.forecast import forecast
 from hgemm.gemm import ELEMENT_BYTES, Dtype, Gemm
 from hgemm.schedules import Schedule, adapted
 from hgemm.table import Entry, Table
@@ -28,6 +28,9 @@ _RANGE_ENDS = (
 _LEAST_SPEEDUP = 0.96  # Over cuBLASLt tuned. In docs/results, torch.matmul beats most of the entries that are slower.
 _MEMORY_BOUND_ROWS = 128  # Up to here, a large weight takes about as long whatever M is.
 _SHORTEST_KERNEL_US = 1.0
+# Where memory and arithmetic both limit a large weight, forecast kernels ran in a chain at about 0.98 times cuBLASLt
+# tuned, and at worst 0.85, whatever gain was expected of them.
+_BALANCED_ROWS, _LARGE_WEIGHT, _DOUBT = range(_MEMORY_BOUND_ROWS + 1, 769), 2**23, 1.2
 # How much faster another schedule must look to displace one that the weight has, or one tuned for a few more rows.
 _WORTH_A_VARIANT, _WORTH_LEAVING_A_TUNED = 1.05, 1.08
 
@@ -57,6 +60,8 @@ class _Range:
     ours_us: float = math.inf
     rival_us: float = 0
     """The time of what would run in its place."""
+    in_chain: bool = False
+    """Both were measured on the chain clock."""
 
 
 def choose(gemm: Gemm, table: Table) -> Choice:
@@ -97,10 +102,14 @@ class Selector:
         if not rows_aligned(gemm):
             return Choice(None, "K or the result's width is not a multiple of 8, and this shape was not tuned")
         ends = self._ends(gemm)
-        found = self._range(replace(gemm, m=ends[min(bisect.bisect_left(ends, gemm.m), len(ends) - 1)]))
-        if found.schedule and (problem := found.schedule.why_illegal(gemm, self.table.card)):
-            return Choice(None, problem)
-        return Choice(found.schedule if found.ours_us <= found.rival_us else None, found.reason)
+        end = ends[min(bisect.bisect_left(ends, gemm.m), len(ends) - 1)]
+        found = self._range(replace(gemm, m=end))
+        if found.schedule is None or found.ours_us > found.rival_us:
+            return Choice(None, found.reason)
+        # Trimmed as for an odd M, one kernel serves the whole range, and takes no longer than at its end.
+        schedule = found.schedule.trimmed(replace(gemm, m=(end - 1) | 1))
+        problem = schedule.why_illegal(gemm, self.table.card)
+        return Choice(None, problem) if problem else Choice(schedule, found.reason)
 
     def _tuned(self, gemm: Gemm, *, files: bool) -> tuple[Dtype, Entry] | None:
         """fp16 and bf16 use each other's schedules. A CUDA file serves only its own product."""
@@ -126,14 +135,15 @@ class Selector:
         if not isinstance(entry.kernel, Schedule) or entry.kernel.why_illegal(last, self.table.card):
             return None
         reason = f"tuned for {known.shape}, at {entry.speedup:.2f} times cuBLASLt tuned"
-        return _Range(reason, replace(entry.kernel, fixed=0), entry.device_us, entry.baseline_us / _LEAST_SPEEDUP)
+        times_us = entry.device_us, entry.baseline_us / _LEAST_SPEEDUP
+        return _Range(reason, replace(entry.kernel, fixed=0), *times_us, in_chain=entry.clock == "chain")
 
     def _unmeasured(self, last: Gemm) -> _Range:
         """A kernel tuned for a few more rows comes first if no forecast can see what it gains, or none can be made."""
         most = min(_MEMORY_BOUND_ROWS, max(16, 2 * last.m))
         longer = (self._measured(last, rows) for rows in self._tuned_rows(last) if last.m < rows <= most)
         near = next(filter(None, longer), None)
-        if near and near.schedule and (near.schedule.chained or last.epilogue != "none"):
+        if near and (near.in_chain or last.epilogue != "none"):
             return near
         expected = self._forecast(last) if last.epilogue == "none" else self._fused(last)
         return expected if expected.schedule else near or expected
@@ -148,11 +158,11 @@ class Selector:
         ours_us |= {each: expected.ours_us[each.listed()] for each in known if each.listed() in expected.ours_us}
         if not ours_us:
             return _Range("no schedule that suits this shape is safe on part of a card")
-        first = replace(last, m=max((end for end in self._ends(last) if end < last.m), default=0) + 1)
-        ours_us = {each: with_overhang(us, each, first, self.table.card) for each, us in ours_us.items()}
         best = min(ours_us, key=lambda each: ours_us[each] / known.get(each, 1))
         times = f"{ours_us[best]:.1f} us for ours and {expected.torch_us:.1f} us for PyTorch"
-        return _Range(f"at M={last.m}, {expected.source} {times}", best, ours_us[best], expected.torch_us)
+        doubt = _DOUBT if last.m in _BALANCED_ROWS and last.n * last.k > _LARGE_WEIGHT else 1
+        times += f", and a product like this must look {doubt} times as fast" if doubt > 1 else ""
+        return _Range(f"at M={last.m}, {expected.source} {times}", best, doubt * ours_us[best], expected.torch_us)
 
     def _variants(self, last: Gemm) -> dict[Schedule, float]:
         """The weight's tuned schedules, and those of its longer ranges up to the next power of two, with margins."""

@@ -36,7 +36,7 @@ def record_pool(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int, r
 def record_search(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int, rng: random.Random) -> Iterator[Batch]:
     """What a sweep tries on each shape, timed without checks. That is far quicker, and comes nearer to the best."""
     quick = QuickJudge(judge.compiler, judge.gpu_judge)
-    known = table.schedules
+    known = [each.listed() for each in table.schedules]
     verdicts: dict[Gemm, dict[Schedule, Verdict]] = defaultdict(dict)
 
     def screen(batches: Sequence[tuple[Gemm, Sequence[Schedule]]]) -> list[Mapping[Schedule, float]]:
@@ -49,7 +49,7 @@ def record_search(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int,
     for first in range(0, len(gemms), _SHAPES_A_BATCH):
         batch = gemms[first : first + _SHAPES_A_BATCH]
         sweep = Sweep(judge.card, screen, least)
-        sweep.start(batch, known, {gemm: [each for _, each in table.nearby(gemm, _NEARBY)] for gemm in batch})
+        sweep.start(batch, known, {gemm: _tuned_near(gemm, table, _NEARBY) for gemm in batch})
         for _ in range(_ROUNDS):
             sweep.improve()
         known += sweep.best.values()
@@ -58,13 +58,18 @@ def record_search(judge: LiveJudge, gemms: list[Gemm], table: Table, least: int,
 
 def choose_schedules(gemms: list[Gemm], table: Table, least: int, rng: random.Random) -> list[Schedule]:
     """One list for all shapes, of which at least `least` suit each: some that were tuned nearby, the rest at random."""
-    tuned = Counter(schedule for gemm in gemms for _, schedule in table.nearby(gemm, 2))
+    tuned = Counter(schedule for gemm in gemms for schedule in _tuned_near(gemm, table, 2))
     pool = dict.fromkeys(schedule for schedule, _ in tuned.most_common(int(_TUNED_SHARE * least)))
     for gemm in sorted(gemms, key=lambda gemm: -gemm.k):
         wanted = min(least, len(legal_schedules(gemm, table.card)))
         while sum(schedule.why_illegal(gemm, table.card) is None for schedule in pool) < wanted:
             pool[draw_schedule(gemm, table.card, rng)] = None
     return list(pool)
+
+
+def _tuned_near(gemm: Gemm, table: Table, count: int) -> list[Schedule]:
+    """Less their options, as a replay's schedules become a policy's grammar and a predictor's repertoire."""
+    return [each.listed() for _, each in table.nearby(gemm, count)]
 
 
 def _recorded(found: Mapping[Gemm, Mapping[Schedule, Verdict]]) -> Batch:

@@ -22,4 +22,5 @@ class Nearest:
 
     def ranked(self, gemm: Gemm) -> Iterator[Schedule]:
         allowed = set(self.space(gemm))
-        return (schedule for _, schedule in self.table.nearby(gemm, len(self.table.entries)) if schedule in allowed)
+        tuned = (schedule for _, schedule in self.table.nearby(gemm, len(self.table.entries)))
+        return filter(allowed.__contains__, (each if each in allowed else each.listed() for each in tuned))

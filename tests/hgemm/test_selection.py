@@ -7,7 +7,7 @@ import pytest
 
 from hgemm.card import H100
 from hgemm.gemm import Gemm
-from hgemm.plan import device_code
+from hgemm.plan import TensorMap, device_code, make_plan
 from hgemm.schedules import parse_schedule
 from hgemm.selection import Selector
 from hgemm.table import Entry, Table, table_for
@@ -26,7 +26,8 @@ def code(selector, gemm):
 def test_a_few_kernels_cover_every_token_count_whatever_the_order(largest):
     ahead, live = Selector(TABLE), Selector(TABLE)
     prepared = {code(ahead, gemm) for gemm in ahead.covering(largest)} | {None}
-    assert 3 < len(prepared) <= 20
+    tuned = {each.m for each in TABLE.entries if (each.n, each.k) == (largest.n, largest.k) and each.m <= largest.m}
+    assert 3 < len(prepared) <= 2 * len(tuned) + 2  # One for a tuned M, and one for the rest of its range.
     for m in [1, 2, largest.m, *random.Random(0).sample(range(1, largest.m), 60)]:
         gemm = replace(largest, m=m)
         assert (choice := live.choose(gemm)) == ahead.choose(gemm)
@@ -36,29 +37,49 @@ def test_a_few_kernels_cover_every_token_count_whatever_the_order(largest):
 
 def test_a_tuned_row_count_serves_its_range_and_a_chained_one_the_ranges_just_below():
     chained = replace(SKINNY, chained=2)
+    trimmed = replace(chained, trim=1)
     selector = Selector(Table(H100, {WEIGHT: Entry(replace(chained, fixed=1), "search", 20, 23, "chain")}))
     kernels = [selector.choose(replace(WEIGHT, m=m), constant_b=True).kernel for m in (1, 15, 16, 17)]
-    assert kernels == [chained, chained, replace(chained, fixed=1), None]
-    assert selector.choose(replace(WEIGHT, m=3, dtype="fp16")).kernel == replace(SKINNY, chained=1)
+    assert kernels == [trimmed, trimmed, replace(chained, fixed=1), None]
+    assert selector.choose(replace(WEIGHT, m=3, dtype="fp16")).kernel == replace(trimmed, chained=1)
 
 
 def test_beside_a_cuda_file_the_other_dtypes_schedule_serves_the_range_and_the_epilogues():
     own = replace(WEIGHT, dtype="fp16")
     entries = {own: Entry("// a file", "policy_source", 19, 23), WEIGHT: Entry(SKINNY, "search", 20, 23)}
     gemms = own, WEIGHT, replace(own, m=15), replace(own, epilogue="bias")
-    assert [Selector(Table(H100, entries)).choose(gemm).kernel for gemm in gemms] == ["// a file", *[SKINNY] * 3]
+    kernels = [Selector(Table(H100, entries)).choose(gemm).kernel for gemm in gemms]
+    assert kernels == ["// a file", SKINNY, *[replace(SKINNY, trim=1)] * 2]
 
 
 def test_an_epilogue_takes_its_own_entry_or_else_adapts_the_plain_one():
     entries = {WEIGHT: Entry(SKINNY, "search", 20, 21)}
     bias, swiglu = (replace(WEIGHT, epilogue=each) for each in ("bias", "swiglu"))
-    assert Selector(Table(H100, entries)).choose(bias).kernel == SKINNY
+    assert Selector(Table(H100, entries)).choose(bias).kernel == replace(SKINNY, trim=1)
     assert Selector(Table(H100, entries)).choose(swiglu).kernel.m == 128
     entries[swiglu] = Entry(own := replace(SKINNY, m=128, stages=3), "search", 20, 25)
-    assert Selector(Table(H100, entries)).choose(replace(swiglu, m=2)).kernel == own
+    assert Selector(Table(H100, entries)).choose(replace(swiglu, m=2)).kernel == replace(own, trim=1)
 
 
-def test_a_small_tile_is_not_left_hanging_far_past_m():
-    """This schedule ran 200x4096x4096 at 0.83 of cuBLASLt on an H100."""
-    kernel = Selector(TABLE).choose(Gemm(200, 4096, 4096)).kernel
-    assert kernel is None or (kernel.m, kernel.n, kernel.swap) != (64, 128, 0)
+@pytest.mark.parametrize("m", [3, 50, 200, 1000])
+def test_no_box_of_a_reaches_past_an_odd_number_of_tokens(m):
+    """Such boxes ran 200x4096x4096 at 0.83 of cuBLASLt on an H100."""
+    gemm = Gemm(m, 4096, 4096, "bf16")
+    (launch,) = make_plan(Selector(TABLE).choose(gemm).kernel.render(gemm), gemm, H100).launches
+    whole, edge = (each.box[0] for each in launch.arguments if isinstance(each, TensorMap) and each.start.buffer == "A")
+    assert 0 < edge <= whole and (m - edge) % whole == 0
+
+
+def test_a_few_tokens_take_the_kernel_measured_for_sixteen_and_not_a_forecast():
+    """A forecast gave this weight its tile for 128 tokens, which cost a whole model 11% on an H100."""
+    weight = Gemm(16, 18944, 3584, "bf16")
+    entries = {gemm: each for gemm, each in TABLE.entries.items() if gemm.n != weight.n or gemm.m in (16, 128)}
+    kernel = Selector(replace(TABLE, entries=entries)).choose(replace(weight, m=1)).kernel
+    assert kernel.parameters == TABLE.entries[weight].kernel.parameters
+
+
+def test_a_slight_forecast_gain_leaves_a_large_weight_to_pytorch_at_a_few_hundred_tokens():
+    """This one was expected to gain 15%, and lost as much in a chain on an H100."""
+    entries = {gemm: each for gemm, each in TABLE.entries.items() if each.clock == "device"}
+    choice = Selector(replace(TABLE, entries=entries)).choose(Gemm(512, 3072, 3072))
+    assert choice.fallback and "must look 1.2 times as fast" in choice.reason

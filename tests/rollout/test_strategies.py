@@ -90,7 +90,7 @@ def test_nearest_goes_outward_and_skips_repeats_and_what_cannot_run():
     kernels = {
         Gemm(512, 1024, 4096): HOPPER.format(64) + " fixed=1",
         Gemm(512, 1024, 2048): HOPPER.format(64),
-        Gemm(512, 512, 2048): HOPPER.format(32),
+        Gemm(512, 512, 2048): HOPPER.format(32) + " eager=1",
         Gemm(64, 64, 64): HOPPER.format(8),
         Gemm(512, 1024, 8192): "direct m=16 n=32 k=64 wide=2 deep=1 split=1",
     }

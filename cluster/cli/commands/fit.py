@@ -1,6 +1,7 @@
 """`gemmsmith fit`: gives a table the predictor that chooses its kernels for shapes that were never tuned."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from cluster.cli import kernel_options as options
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
         HgemmTask(gemm): Recorded(entry.baseline_us, {str(entry.kernel): entry.device_us})
         for gemm, entry in table.entries.items()
         if isinstance(entry.kernel, Schedule)
+        and replace(entry.kernel, fixed=0).is_listed  # The networks see no options.
         and (gemm.layout, gemm.accumulator, gemm.epilogue, entry.clock) == (kind.layout, "fp32", "none", "device")
     }
     from reward.fitting import fit_predictor
