@@ -46,7 +46,9 @@ class Hopper(Schedule):
         "stages": (2, 3, 4, 5, 6, 8, 12),
     }
     OPTIONS: ClassVar[Mapping[str, tuple[int, ...]]] = {
-        **dict.fromkeys(("once", "dual", "eager", "staged", "pingpong"), (0, 1)),
+        **dict.fromkeys(("once", "dual"), (0, 1)),
+        "eager": (0, 1, 2),
+        **dict.fromkeys(("staged", "pingpong"), (0, 1)),
         "trim": (0, 1, 2),
         **Schedule.OPTIONS,
     }
@@ -77,7 +79,7 @@ class Hopper(Schedule):
     dual: int = field(default=0, kw_only=True)
     """A and B each have a producer warp, as they always do under `chained=2`."""
     eager: int = field(default=0, kw_only=True)
-    """The first stage is sent for before the other barriers are made."""
+    """The first stage is sent for before the other barriers are made: by the producer, or with 2 by the first warp."""
     staged: int = field(default=0, kw_only=True)
     """A swapped tile leaves through shared memory and TMA."""
     pingpong: int = field(default=0, kw_only=True)
@@ -130,8 +132,8 @@ class Hopper(Schedule):
             return "spread=2 is a cooperative launch, which cannot be chained"
         if self.dual and self.chained == 2:
             return "chained=2 has two producers already: leave dual out"
-        if self.eager and (self.chained or self.group or self.cm * self.cn > 1):
-            return "eager=1 needs chained=0, group=0, cm=1 and cn=1"
+        if self.eager and (self.chained or self._shares_last_wave or self.cm * self.cn > 1):
+            return f"eager={self.eager} needs chained=0, cm=1 and cn=1, and spread=0 if blocks persist"
         if self.staged and (not self.swap or self.group or self.split > 1):
             return "staged=1 needs swap=1, group=0 and split=1"
         if self.pingpong and (not self.group or self.spread or self.m > 128):

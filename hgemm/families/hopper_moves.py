@@ -30,8 +30,8 @@ def options(now: Mapping[str, int], gemm: Gemm, several_waves: bool) -> list[Mov
     widths = (128,) if gemm.epilogue == "swiglu" else (128, 192)  # A wider ping-pong tile would spill registers.
     tiles: list[Move] = [{}, {"m": 64}, *({"m": 128, "n": n} for n in widths)] if several_waves else []
     return [
-        *({name: 1 - now.get(name, 0)} for name in ("once", "dual", "eager", "staged")),
-        {"dual": 1, "eager": 1},
+        *({name: 1 - now.get(name, 0)} for name in ("once", "dual", "staged")),
+        *({"eager": level} for level in (0, 1, 2)),
         {"swap": 1 - now["swap"], "staged": 1 - now["swap"], "group": 0, "pingpong": 0},
         *({"pingpong": 1, "group": now["group"] or 8, "spread": 0, **tile} for tile in tiles),
     ]

@@ -75,8 +75,10 @@ class Hopper {
   HGEMM_DEVICE void fill(const Matrix& left, const Matrix& right) {
     const Bits same_row = ((1 << Config::cn) - 1) << (tiles.first_peer + tiles.y * Config::cn);
     const Bits same_column = (1 | 1 << Config::cn) << (tiles.first_peer + tiles.x);
-    tiles.for_each([&](int row, int column, Range range, u32) {
-      if constexpr (Options::eager) kFirstStep ? range.end = range.begin + 1 : ++range.begin;
+    int sent = Options::eager > 0;  // Steps of the next tile that have been sent for already.
+    auto load_tile = [&](int row, int column, Range range, u32) {
+      kFirstStep ? range.end = range.begin + 1 : range.begin += sent;
+      sent = 0;
 #pragma unroll 1
       for (int step = range.begin; step < range.end; ++step, ring.advance()) {
         if constexpr (!kFirstStep) ring.wait_until_empty();
@@ -90,18 +92,26 @@ class Hopper {
           if constexpr (kRight) Right::load(pair + Left::kBytes, right, column, k, full, tiles.y, same_column);
         }
       }
-    });
+    };
+    tiles.for_each(load_tile, 0, kFirstStep ? Tiles::kNoOthers : 1);
   }
 
-  // Makes the barriers. An eager block makes the one for its first stage, and sends for that stage, before the others.
-  HGEMM_DEVICE void open(const Matrix& left, const Matrix& right) {
+  static HGEMM_DEVICE void fetch_maps(const Matrix& left, const Matrix& right) {
     prefetch(Left::map_at(left, 0)), prefetch(Right::map_at(right, 0));
-    if constexpr (Options::eager) {
-      ring.init_first(), publish_barriers();
-      Hopper(*this).fill<true, kProducers == 1, true>(left, right);
-      if constexpr (kProducers == 2) Hopper(*this).fill<false, true, true>(left, right);
-    }
-    ring.template init<Options::eager>();
+  }
+
+  // An eager block makes the barrier of its first stage, and sends for that stage, before it makes the others.
+  HGEMM_DEVICE void send_first(const Matrix& left, const Matrix& right) const {
+    ring.init_first(), publish_barriers();
+    Hopper(*this).fill<true, kProducers == 1, true>(left, right);
+    if constexpr (kProducers == 2) Hopper(*this).fill<false, true, true>(left, right);
+  }
+
+  // Makes the barriers.
+  HGEMM_DEVICE void open(const Matrix& left, const Matrix& right) {
+    if constexpr (Options::eager < 2) fetch_maps(left, right);
+    if constexpr (Options::eager == 1) send_first(left, right);
+    ring.template init<(Options::eager > 0)>();
     if constexpr (Config::split > 1) split_sum().init();
     if constexpr (Options::pingpong) turns.init();
     publish_barriers();
@@ -259,6 +269,10 @@ class Hopper {
     const Matrix right = {right_map, Config::swap ? a_edge : b_edge, n};
     extern __shared__ __align__(1024) unsigned char memory[];
     Hopper block(memory, workspace, d, m, n, k, group);
+    if constexpr (Options::eager == 2) {
+      if (block.warp == 0 && elect_one()) fetch_maps(left, right), block.send_first(left, right);
+      __syncwarp();
+    }
     if (block.warp >= kWarps) {
       if constexpr (Config::trade_registers) give_up_registers<Config::consumers == 2 ? 40 : 32>();
       if (kProducers == 2 && block.warp == kWarps + 1) {

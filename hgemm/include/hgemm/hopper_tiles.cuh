@@ -10,6 +10,7 @@ struct HopperTiles {
   static constexpr int kPeers = Config::cm * Config::cn;
   static constexpr bool kSplitInCluster = Config::split > 1 && !Config::spread;
   static constexpr bool kSharesLastWave = Config::persistent && Config::spread;
+  static constexpr u32 kNoOthers = 1 << 23;  // A stride that leaves a block its first tile alone.
 
   const int m, n, group;
   // This block's place in its cluster.
