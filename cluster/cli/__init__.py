@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from cluster.bytecode import keep_bytecode
 from cluster.console import Filtered, filtered_output
 from cluster.errors import RunError, UsageError
 from cluster.quiet import hide_secrets_of, silence_telemetry
@@ -60,6 +61,7 @@ def _run(arguments: list[str]) -> int:
         print("gemmsmith", next((each.version for each in metadata.distributions(name="gemmsmith")), "(not installed)"))
         sys.exit(0)
     silence_telemetry()
+    keep_bytecode()
     name = _overview().parse_args(arguments[:1] or ["--help"]).command
     parser = argparse.ArgumentParser(prog=f"gemmsmith {name}", description=COMMANDS[name])
     try:

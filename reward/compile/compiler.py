@@ -40,7 +40,7 @@ class Build:
     plan: Plan
     resources: Resources
     variables: tuple[str, ...] = ()
-    """Its variables in global memory."""
+    """Those in global memory that its code could reach."""
     source: str = ""
     dry_run: DryRunOutcome | None = None
     doubt: str = ""
@@ -194,4 +194,11 @@ def _link(program: Program, cubin: Cubin, plan: Plan, source: str) -> Build | Ve
         usage = cubin.kernels[launch.kernel]
         used.append(Resources(usage.registers, usage.frame_bytes, usage.static_shared_bytes + launch.shared_bytes))
     heaviest = max(used, key=lambda resources: resources.registers)
-    return Build(program.cubin, plan, heaviest, tuple(cubin.variables), source)
+    return Build(program.cubin, plan, heaviest, _variables_in_reach(program, cubin), source)
+
+
+def _variables_in_reach(program: Program, cubin: Cubin) -> tuple[str, ...]:
+    """None if each is only declared, as a family's sixty constants are. The address of any one may lead to the rest."""
+    ptx = program.ptx
+    unused = all(name.isidentifier() and ptx.count(name) == 1 for name in cubin.variables)
+    return () if unused else tuple(cubin.variables)

@@ -3,7 +3,7 @@
 from hgemm.card import Card
 from hgemm.compiler import CompileError, Program, include_directories, run_nvrtc
 from reward.compile.sandbox.landlock import allow_reading_only
-from reward.compile.sandbox.limits import limit_memory
+from reward.compile.sandbox.limits import give_way, limit_memory
 from reward.compile.sandbox.screening import trim_log
 
 
@@ -13,6 +13,7 @@ class CompileService:
         # NVRTC opens its own libraries on first use, which must come before the doors close.
         run_nvrtc('extern "C" __global__ void warm_up() {}', card.arch)
         limit_memory(memory_mb)
+        give_way()
         self._confined = allow_reading_only(include_directories())
 
     def confined(self) -> bool:

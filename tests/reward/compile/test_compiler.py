@@ -17,7 +17,8 @@ from reward.child import Child
 from reward.compile.compiler import Build, Compiler
 from reward.compile.sandbox.screening import MAX_LOG_CHARACTERS, MAX_SOURCE_CHARACTERS, trim_log, why_refused
 from reward.records import Candidate, JudgeError
-from tests.reward.suite import CASES, HAZARDOUS, TASK
+from tests.hgemm.samples import SAMPLES
+from tests.reward.suite import CASES, HAZARDOUS, TASK, scheduled
 
 LAUNCH = "// launch: gemm grid=1 block=1\n"
 EMPTY = 'extern "C" __global__ void gemm() {}\n'
@@ -212,3 +213,14 @@ def test_every_kernel_of_the_suite_that_faults_or_hangs_is_listed_as_hazardous()
     rejected_before_launch = {"too_many_threads", "too_much_shared"}
     faulting = {name for name, case in CASES.items() if {"launch_error", "timeout"} & set(case.statuses)}
     assert faulting - rejected_before_launch <= HAZARDOUS <= set(CASES)
+
+
+@pytest.mark.parametrize(("name", "watched"), [("counts_calls", "calls"), ("two_variables", "second")])
+def test_variables_are_watched_unless_the_code_names_none_of_them(compiler, name, watched):
+    assert watched in compiler.compile(TASK, CASES[name].candidate).variables
+    assert compiler.compile(*scheduled(*SAMPLES["direct bias"])).variables == ()
+
+
+def test_compiling_gives_way_to_other_work(compiler):
+    assert verdict_of(compiler, EMPTY + "// not in the cache").status == "compiled"
+    assert max(child.nice() for child in compiler_processes()) >= min(19, os.nice(0) + 1)
