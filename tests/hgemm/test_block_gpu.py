@@ -1,7 +1,6 @@
-"""A block of Llama-3-8B's size, with random weights. With -s it prints the figures in docs/performance.md."""
+"""A block of Llama-3-8B's size, with random weights."""
 
 import copy
-import statistics
 
 import pytest
 import torch
@@ -29,15 +28,6 @@ class Block(nn.Module):
         return x + self.down(nn.functional.silu(gate) * up)
 
 
-def replay_us(graph):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return 1e3 * start.elapsed_time(end)
-
-
 @torch.no_grad()
 def test_a_patched_block_agrees_with_the_plain_one():
     with torch.device("cuda"):
@@ -50,7 +40,6 @@ def test_a_patched_block_agrees_with_the_plain_one():
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 outputs.append(model(x))
             graphs.append(graph)
-        rounds = [[replay_us(graph) for graph in graphs] for _ in range(31)]
-        before, after = (statistics.median(times) for times in zip(*rounds, strict=True))
-        print(f"\n{tokens} tokens: {before:.0f} us plain, {after:.0f} us patched, {before / after:.3f}", end="")
+        for graph in graphs:
+            graph.replay()
         assert (outputs[0] - outputs[1]).float().norm() < 2e-3 * outputs[0].float().norm()
