@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from hgemm.files import cache_directory
 
@@ -19,7 +20,7 @@ def keep_bytecode(packages: Iterable[str] = _SLOW_TO_COMPILE) -> None:
     if not sys.dont_write_bytecode or sys.pycache_prefix:
         return
     specs = filter(None, map(importlib.util.find_spec, (name for name in packages if name not in sys.modules)))
-    if any(spec.cached and not os.path.exists(spec.cached) for spec in specs):
+    if any(spec.cached and not Path(spec.cached).exists() for spec in specs):
         os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = str(cache_directory() / "bytecode")
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         sys.dont_write_bytecode = False

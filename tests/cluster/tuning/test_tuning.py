@@ -195,7 +195,7 @@ def test_a_second_card_starts_from_the_firsts_schedules(tune, monkeypatch):
     monkeypatch.setattr(Sweep, "start", lambda _, gemms, known, given: seeds.update(given))
     tune("--shapes=16x28672x4096", "--dtype=bf16", "--epilogue", "none", "swiglu")
     plain, gated = (seeds[Gemm(16, 28672, 4096, "bf16", epilogue=name)] for name in ("none", "swiglu"))
-    assert plain[0] == replace(table_for(H100).entries[Gemm(16, 28672, 4096)].kernel, fixed=0)
+    assert plain[0] == replace(table_for(H100).entries[Gemm(16, 28672, 4096, "bf16")].kernel, fixed=0)
     assert adapted(plain[0], Gemm(16, 28672, 4096, "bf16", epilogue="swiglu"), H100) in gated
 
 
