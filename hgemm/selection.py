@@ -106,7 +106,7 @@ class Selector:
         found = self._range(replace(gemm, m=end))
         if found.schedule is None or found.ours_us > found.rival_us:
             return Choice(None, found.reason)
-        # Trimmed as for an odd M, one kernel serves the whole range, and takes no longer than at its end.
+        # Trimmed as for an odd M, one kernel serves the whole range, and loads no more than at its end.
         schedule = found.schedule.trimmed(replace(gemm, m=(end - 1) | 1))
         problem = schedule.why_illegal(gemm, self.table.card)
         return Choice(None, problem) if problem else Choice(schedule, found.reason)

@@ -91,3 +91,9 @@ def test_two_decoding_blocks_fit_an_sm_and_their_wgmmas_overlap(name, tmp_path):
     assert 2 * launch.block[0] * read_cubin(cubin).kernels["gemm"].registers <= SM_REGISTERS
     sass = subprocess.run([find_nvidia_binary_utility("nvdisasm"), path], capture_output=True, text=True).stdout
     assert sass.count("WARPGROUP.DEPBAR") == 2 and " STL" not in sass
+
+
+def test_a_file_may_still_load_a_panel_as_in_the_first_release():
+    call = "hgemm::Panel<64, true, 1, false>::load(0, map, 0, 0, {0}, 0, 1);"
+    kernel = f'extern "C" __global__ void gemm(const __grid_constant__ hgemm::TensorMap map) {{ {call} }}'
+    assert "gemm" in read_cubin(compile_cubin(f"#include <hgemm/hopper.cuh>\n{kernel}", H100.arch)).kernels

@@ -41,8 +41,14 @@ struct Panel {
 
   static HGEMM_DEVICE void load(u32 panel, const Matrix& matrix, int row, int k, Barrier full, int slice,
                                 Bits sharers) {
-    const int first = slice * (kKMajor ? kBoxRows : 64) / kSharers, half = matrix.rows / 2;
-    const TensorMap& map = map_at(matrix, row + first);
+    const int first = slice * kSliceRows, from = kTrimmed ? min(row, edge_row(matrix) - first) : row;
+    load(panel, map_at(matrix, row + first), from, k, full, slice, sharers, matrix.rows / 2);
+  }
+
+  // The second half starts at row `half`.
+  static HGEMM_DEVICE void load(u32 panel, const TensorMap& map, int row, int k, Barrier full, int slice, Bits sharers,
+                                int half = 0) {
+    const int first = slice * (kKMajor ? kBoxRows : 64) / kSharers;
 #pragma unroll
     for (int box = 0; box < kRows / kBoxRows; ++box) {
       const u32 destination = panel + box * kBoxRows * 128 + first * 128;
@@ -50,8 +56,7 @@ struct Panel {
       const int source = kRun
                              ? row / 2 + box / kBoxes % 2 * half + (box / kBoxes / 2 * kBoxes + box % kBoxes) * kBoxRows
                              : row + (kKMajor ? 0 : kBoxRows * box);
-      const int x = kKMajor ? k : source;
-      const int y = kTrimmed ? min(source + first, edge_row(matrix)) : (kKMajor ? source : k) + first;
+      const int y = (kKMajor ? source : k) + first, x = kKMajor ? k : source;
       if constexpr (kReadOnce && kSharers > 1) {
         tma_multicast_once(destination, map, y, x, full, sharers);
       } else if constexpr (kReadOnce) {
