@@ -5,22 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
-from hgemm.card import H100, Card
+from hgemm.card import Card
 from hgemm.families import hopper_moves
-from hgemm.families.base import (
-    MAX_GRID_YZ,
-    MAX_WORKSPACE_BYTES,
-    Schedule,
-    Work,
-    cdiv,
-    half_sm_bytes,
-    if_addend,
-    rows_aligned,
-)
+from hgemm.families.base import MAX_GRID_YZ, MAX_WORKSPACE_BYTES, Schedule, Work, cdiv, half_sm_bytes, rows_aligned
 from hgemm.families.hopper_block import Block
+from hgemm.families.hopper_source import Source
 from hgemm.gemm import Gemm
 
-_FLAG_BYTES = 128
 _MAX_CLUSTER = 8
 _LISTED_SWAP = 128  # The longest side of a swapped tile that the lists hold.
 _MOST_TRIMMED_ROWS = 1024  # Beyond this, few tiles lie at an edge, and arithmetic hides their slow loads.
@@ -88,11 +79,11 @@ class Hopper(Schedule):
     """1 loads no rows past the end of A, which TMA is slow to fill with zeros. 2 does the same for B."""
 
     @property
-    def _shares_last_wave(self) -> bool:
+    def shares_last_wave(self) -> bool:
         return self.group > 0 and self.spread == 1
 
     @property
-    def _cluster_depth(self) -> int:
+    def cluster_depth(self) -> int:
         return 1 if self.spread else self.split
 
     @cached_property
@@ -109,9 +100,9 @@ class Hopper(Schedule):
     def why_unbuildable(self, card: Card) -> str | None:
         if card.capability != 90:
             return f"the hopper family needs compute capability 9.0, which {card.name} lacks"
-        if self._cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
+        if self.cluster_depth * self.cm * self.cn > _MAX_CLUSTER:
             return f"split * cm * cn is the cluster's size, and may be {_MAX_CLUSTER} at most"
-        if self._shares_last_wave and (self.swap or min(self.m, self.n) < 128 or self.n % 16):
+        if self.shares_last_wave and (self.swap or min(self.m, self.n) < 128 or self.n % 16):
             return "spread=1 with persistent blocks needs swap=0, a tile of at least 128x128 and n a multiple of 16"
         if self.spread == 1 and not self.group and (self.split < 3 or self.cm * self.cn > 2):
             return "spread=1 needs split >= 3 and cm * cn <= 2, or persistent blocks"
@@ -132,7 +123,7 @@ class Hopper(Schedule):
             return "spread=2 is a cooperative launch, which cannot be chained"
         if self.dual and self.chained == 2:
             return "chained=2 has two producers already: leave dual out"
-        if self.eager and (self.chained or self._shares_last_wave or self.cm * self.cn > 1):
+        if self.eager and (self.chained or self.shares_last_wave or self.cm * self.cn > 1):
             return f"eager={self.eager} needs chained=0, cm=1 and cn=1, and spread=0 if blocks persist"
         if self.staged and (not self.swap or self.group or self.split > 1):
             return "staged=1 needs swap=1, group=0 and split=1"
@@ -144,7 +135,7 @@ class Hopper(Schedule):
         if self.swap and self.m % 128:
             return "swiglu under swap=1 needs m=128 or 256, for 64 gates and their ups in each consumer"
         if not self.swap and self.n % (
-            step := 128 if gemm.layout == "nn" else 32 if self._shares_last_wave else 16 * self.cm
+            step := 128 if gemm.layout == "nn" else 32 if self.shares_last_wave else 16 * self.cm
         ):
             return f"swiglu halves the n side, which must here be a multiple of {step}"
         return self._block(gemm).why_impossible(card)
@@ -231,79 +222,19 @@ class Hopper(Schedule):
         alone, parted = self.group or block.trades_registers, bool(self.spread and not self.group)
         return Work(
             tiles=self._blocks(gemm),
-            cluster=self.cm * self.cn * self._cluster_depth,
+            cluster=self.cm * self.cn * self.cluster_depth,
             resident=1 if alone else max(1, min(card.shared_bytes // block.shared_bytes, 4 // block.consumers)),
             # A narrow WGMMA waits for shared memory, not for arithmetic.
             tensor_clocks=steps * self.k / 16 * self.m / 64 * max(self.n / 2, 20 + self.n / 3.5),
             loaded_bytes=2 * steps * self.k * (min(self.m, rows) + min(self.n, columns)),
             bytes_per_clock=130 * (self.m + self.n) / (self.m / self.cn + self.n / self.cm),
             round_trips=(0 if self.group else 0.5) + steps / (self.stages - 0.9 if steps > self.stages else steps),
-            start_us=2.2 + self._shares_last_wave * self.m * self.n / 10e3,
-            even_waves=self._shares_last_wave,
+            start_us=2.2 + self.shares_last_wave * self.m * self.n / 10e3,
+            even_waves=self.shares_last_wave,
             finish_us=0.05 if block.deferred else parted + self.m * self.n / (10e3 if self.split > 1 else 30e3),
         )
 
-    def _reads_once(self, gemm: Gemm, operand: str, other_side: int, sharers: int) -> bool:
-        """Whether each part of an operand too large for L2 goes to one block only. It takes a fixed shape to tell."""
-        own, other = (gemm.m, gemm.n) if operand == "A" else (gemm.n, gemm.m)
-        known = bool(self.fixed) and sharers == 1 and other <= other_side and 2 * own * gemm.k > H100.l2_bytes
-        return known or (operand == "B" and bool(self.once))
-
     def render(self, gemm: Gemm) -> str:
-        left, right, rows, columns = ("B", "A", "N", "M") if self.swap else ("A", "B", "M", "N")
-        k_major = {"A": True, "B": gemm.layout == "tn"}
-        block = self._block(gemm)
-        left_box = (self.m if k_major[left] and not (block.gated and self.swap) else 64) // self.cn
-        right_box = (block.result_columns if k_major[right] else 64) // self.cm
-        across, down = f"cdiv({columns}, {self.n * self.cn})", f"cdiv({rows}, {self.m * self.cm})"
-        shared_tiles = f"{across} * {down}"
-        if self._shares_last_wave:
-            shared_tiles = f"(SMS / {self.cm * self.cn})"
-            grid = f"{self.cn} * {shared_tiles}, {self.cm}, 1"
-        elif self.group:
-            # The fewest clusters that need no more waves than the whole card would.
-            waves = f"cdiv({across} * {down}, SMS / {self.cm * self.cn})"
-            grid = f"{self.cn} * cdiv({across} * {down}, {waves}), {self.cm}, 1"
-        else:
-            depth = 1 if self.spread == 1 else self.split
-            grid = f"{self.cn * self.split // depth} * {across}, {self.cm} * {down}, {depth}"
-        box = (self.n, 64) if self.staged else (16, block.store_width) if block.store_width else None
-        together = "cooperative=1" if self.spread == 2 else f"cluster=({self.cn}, {self.cm}, {self._cluster_depth})"
-        boxes = {left: left_box, right: right_box}
-        edges = [f", tma(A, (M - 1) % {boxes['A']} + 1, 64)", f", tma(B, (N - 1) % {boxes['B']} + 1, 64)"]
-        launch = (
-            f"launch: gemm grid=({grid}) block=({block.threads}, 1, 1) {together}{self._dependent} "
-            f"smem={block.shared_bytes} args=(tma({left}, {left_box}, 64), tma({right}, {right_box}, 64), "
-            f"{f'tma(C, {box[0]}, {box[1]})' if box else 'C'}, {rows}, {columns}, K, {self.group}, WORKSPACE"
-            f"{if_addend(gemm, ', D')}{''.join(edges[: self.trim])})"
-        )
-        block_bytes = _FLAG_BYTES + block.inbox_bytes
-        workspace = f"workspace: {self.cm * self.cn * self.split * block_bytes} * {shared_tiles}"
-        constants = {name: value for name, value in self.parameters.items() if name != "group"} | {
-            "persistent": self.group > 0,
-            "consumers": block.consumers,
-            "trade_registers": block.trades_registers,
-            "left_k_major": k_major[left],
-            "right_k_major": k_major[right],
-            "left_once": self._reads_once(gemm, left, self.n, self.cn),
-            "right_once": self._reads_once(gemm, right, self.m, self.cm),
-            "store_width": block.store_width,
-            "store_slots": block.slots,
-            "deferred": block.deferred,
-        }
-        lines = [launch, workspace] if self.spread else [launch]
-        return self._file(gemm, lines, constants, [self._entry(gemm, stores_by_tma=box is not None)])
-
-    def _entry(self, gemm: Gemm, stores_by_tma: bool) -> str:
-        tensor_map, edges = "const __grid_constant__ hgemm::TensorMap", ("a_edge", "b_edge")[: self.trim]
-        last = if_addend(gemm, ", const hgemm::Bits* d") + "".join(f",\n     {tensor_map} {edge}" for edge in edges)
-        passed = (if_addend(gemm, ", d") or ", nullptr" * bool(edges)) + "".join(f", &{edge}" for edge in edges)
+        source = Source(self, self._block(gemm), gemm)
         sizes = self._sizes(*((gemm.n, gemm.m) if self.swap else (gemm.m, gemm.n)), gemm.k)
-        blocks_per_sm = 2 if self.chained and self.leaves_room(gemm, H100) else 1
-        return (
-            f"__launch_bounds__({self._block(gemm).threads}, {blocks_per_sm})\n"
-            f"gemm({tensor_map} left, {tensor_map} right,\n"
-            f"     {tensor_map if stores_by_tma else 'hgemm::Bits*'} c, int m, int n, int k, int group,\n"
-            f"     unsigned char* workspace{last}) {{\n"
-            f"  Kernel::run(left, right, c, {sizes}, {self.group if self.fixed else 'group'}, workspace{passed});\n}}"
-        )
+        return self._file(gemm, source.launch_lines(self._dependent), source.constants(), [source.entry_point(sizes)])

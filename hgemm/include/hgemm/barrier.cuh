@@ -1,4 +1,4 @@
-// PTX of sm_90: mbarriers, clusters and distributed shared memory. Addresses are shared-memory addresses.
+// PTX of sm_90: barriers, clusters and distributed shared memory. Addresses are shared-memory addresses.
 #pragma once
 #include <hgemm/element.cuh>
 
@@ -40,6 +40,18 @@ struct Barrier {
 
 // Makes this thread's `Barrier::init` calls visible to the cluster and to the copy engine.
 HGEMM_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// One of the block's numbered barriers, at which only kWarps of its warps meet. `__syncthreads` has number 0.
+template <int kNumber, int kWarps>
+struct WarpsBarrier {
+  static HGEMM_DEVICE void arrive() { asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(32 * kWarps) : "memory"); }
+  static HGEMM_DEVICE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(32 * kWarps) : "memory"); }
+};
+
+template <int kWarps>
+using OpeningBarrier = WarpsBarrier<1, kWarps>;
+template <int kWarps>
+using ConsumersBarrier = WarpsBarrier<2, kWarps>;
 
 HGEMM_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 HGEMM_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -252,10 +252,8 @@ class Hopper {
     if constexpr (kPeers > 1 || Tiles::kSplitInCluster) {
       cluster_arrive();
       if (!opener || kPeers > 1) cluster_wait();
-    } else if (opener) {
-      asm volatile("bar.arrive 1, %0;" ::"n"(32 * (kWarps + kProducers)) : "memory");
     } else {
-      asm volatile("bar.sync 1, %0;" ::"n"(32 * (kWarps + kProducers)) : "memory");
+      opener ? OpeningBarrier<kWarps + kProducers>::arrive() : OpeningBarrier<kWarps + kProducers>::sync();
     }
   }
 

@@ -94,8 +94,7 @@ struct WorkspaceSum {
   // Called by the block's first kWarps warps.
   template <int kWarps, class Emit>
   HGEMM_DEVICE void collect(int warp, Emit emit) const {
-    auto sync = [] { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps) : "memory"); };
-    sync();  // Every warp has sent its parts, so the release below covers them all.
+    ConsumersBarrier<kWarps>::sync();  // Every warp has sent its parts, so the release below covers them all.
     if (threadIdx.x < kSplit) {
       Flag{flags(threadIdx.x) + part}.raise();
       const Flag sent = {flags(part) + threadIdx.x};
@@ -103,7 +102,7 @@ struct WorkspaceSum {
       sent.lower();
     }
     __syncwarp();
-    sync();  // Every sender's parts are in this block's inbox.
+    ConsumersBarrier<kWarps>::sync();  // Every sender's parts are in this block's inbox.
     Layout::template add_up<kWarps>(inbox(part), part, warp, emit);
   }
 };

@@ -85,8 +85,7 @@ template <class Element, int kWarps, int kSlabs, int kAcross>
 HGEMM_DEVICE void store_transposed(const TensorMap& map, u32 staging, u32 warp, int row, int column,
                                    const Fragment (&sums)[kSlabs][kAcross]) {
   constexpr int kSlabBytes = 8 * kAcross * 128;
-  auto sync = [] { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps) : "memory"); };
-  sync();  // Every warp's products have read their last stage.
+  ConsumersBarrier<kWarps>::sync();  // Every warp's products have read their last stage.
   const u32 first = warp / 4 * kSlabs;
   const u32 own = staging + first * kSlabBytes + swizzled<128>(lane_index() % 8, warp % 4 * 2 + lane_index() / 8 % 2);
 #pragma unroll
@@ -97,7 +96,7 @@ HGEMM_DEVICE void store_transposed(const TensorMap& map, u32 staging, u32 warp, 
                  : "memory");
   }
   fence_for_tma();
-  sync();  // The boxes are whole.
+  ConsumersBarrier<kWarps>::sync();  // The boxes are whole.
   if (warp % 4 == 0 && elect_one()) {
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) tma_store(map, column, row + 64 * (first + i), staging + (first + i) * kSlabBytes);
