@@ -1,4 +1,7 @@
-"""Products and schedules that, between them, take each path of the epilogues and the options."""
+"""Products and schedules that take each path of the epilogues and the options, and shapes that no table holds."""
+
+import math
+import random
 
 from hgemm.gemm import Gemm
 from hgemm.schedules import parse_schedule
@@ -48,3 +51,13 @@ FULL_SIZE = {
     "deferred": _sample("2000x4096x1024 bf16 tn residual", "m=128 n=256 cm=2 group=4 stages=4 chained=2"),
     "pingpong": _sample("2000x4096x1024 fp16 nn bias", "m=128 n=128 cm=2 group=8 stages=5 pingpong=1"),
 }
+
+
+def _draw(rng):
+    """Sides are log-uniform. M is any number, and so are N and K in a quarter of the shapes."""
+    step = rng.choice((1, 8, 8, 8))
+    m, n, k = (math.exp(rng.uniform(math.log(least), math.log(12000))) for least in (1, 64, 64))
+    return Gemm(round(m), step * round(n / step), step * round(k / step))
+
+
+UNTUNED = [_draw(random.Random(seed)) for seed in range(50)]

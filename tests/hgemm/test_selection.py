@@ -11,6 +11,7 @@ from hgemm.plan import TensorMap, device_code, make_plan
 from hgemm.schedules import parse_schedule
 from hgemm.selection import Selector
 from hgemm.table import Entry, Table, table_for
+from tests.hgemm.samples import UNTUNED
 
 TABLE = table_for(H100)
 SKINNY = parse_schedule("hopper m=64 n=16 k=128 swap=1 split=1 spread=0 cm=1 cn=1 group=0 stages=4")
@@ -83,3 +84,9 @@ def test_a_slight_forecast_gain_leaves_a_large_weight_to_pytorch_at_a_few_hundre
     entries = {gemm: each for gemm, each in TABLE.entries.items() if each.clock == "device"}
     choice = Selector(replace(TABLE, entries=entries)).choose(Gemm(512, 3072, 3072))
     assert choice.fallback and "must look 1.2 times as fast" in choice.reason
+
+
+def test_most_shapes_that_were_never_tuned_get_a_kernel():
+    selector = Selector(TABLE)
+    assert not TABLE.entries.keys() & set(UNTUNED)
+    assert sum(selector.choose(gemm).fallback for gemm in UNTUNED) <= len(UNTUNED) / 2

@@ -1,10 +1,14 @@
-"""The kernels in kernels/, each with what the judge should say of it."""
+"""Work for a judge: the kernels in kernels/, each with what it should say of them, and schedules."""
 
+import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from hgemm.estimate import estimate_us
 from hgemm.gemm import Gemm
+from hgemm.schedules import draw_schedule
+from hgemm.shapes import read_shapes
 from reward.records import Candidate
 from reward.tasks import HgemmTask
 
@@ -37,3 +41,19 @@ HAZARDOUS = {
 
 def scheduled(gemm, schedule):
     return HgemmTask(gemm), Candidate(schedule.render(gemm), str(schedule))
+
+
+def plausible(judge, gemms, each, seed):
+    """(task, build) for schedules such as a half-trained policy writes: the best guess among 20 at random."""
+    rng = random.Random(seed)
+    entries = []
+    for gemm in gemms:
+        for _ in range(each):
+            drawn = [draw_schedule(gemm, judge.card, rng) for _ in range(20)]
+            entries.append(scheduled(gemm, min(drawn, key=lambda one: estimate_us(one, gemm, judge.card))))
+    futures = [judge.compiler.submit(*entry) for entry in entries]
+    return [(task, future.result()) for (task, _), future in zip(entries, futures, strict=True)]
+
+
+def grid_sample(count, below, seed):
+    return random.Random(seed).sample([gemm for gemm in read_shapes(["grid"]) if gemm.volume < below], count)

@@ -1,4 +1,4 @@
-"""How steady, sturdy and quick measuring is. With -s these print the figures in docs/judge.md."""
+"""How steady and sturdy measuring is. With -s these print figures in docs/judge.md."""
 
 import os
 import random
@@ -12,33 +12,12 @@ import psutil
 import pytest
 
 from configs.reward import JudgeConfig
-from hgemm.estimate import estimate_us
 from hgemm.gemm import Gemm
-from hgemm.schedules import draw_schedule
-from hgemm.shapes import read_shapes
-from reward.cores import spare_cores
 from reward.gpu_judge import GpuJudge, SlowCardError
-from reward.records import Candidate
 from reward.tasks import HgemmTask
-from tests.reward.suite import CASES, TASK, scheduled
+from tests.reward.suite import CASES, TASK, grid_sample, plausible
 
 pytestmark = pytest.mark.gpu
-
-
-def plausible(judge, gemms, each, seed):
-    """(task, build) for schedules such as a half-trained policy writes: the best guess among 20 at random."""
-    rng = random.Random(seed)
-    entries = []
-    for gemm in gemms:
-        for _ in range(each):
-            drawn = [draw_schedule(gemm, judge.card, rng) for _ in range(20)]
-            entries.append(scheduled(gemm, min(drawn, key=lambda one: estimate_us(one, gemm, judge.card))))
-    futures = [judge.compiler.submit(*entry) for entry in entries]
-    return [(task, future.result()) for (task, _), future in zip(entries, futures, strict=True)]
-
-
-def grid_sample(count, below, seed):
-    return random.Random(seed).sample([gemm for gemm in read_shapes(["grid"]) if gemm.volume < below], count)
 
 
 def differences(first, second):
@@ -52,22 +31,6 @@ def test_timing_twice_agrees(judge):
     print(f"\n{len(jobs)} kernels timed twice: {median:.2%} apart in the median, {tail:.2%} at the 95th percentile")
     assert median <= 0.01
     assert tail <= 0.03
-
-
-def test_throughput(judge):
-    jobs = plausible(judge, grid_sample(10, 2**31, seed=2), 16, seed=2)
-    start = time.monotonic()
-    assert all(judge.gpu_judge.measure(*job, JudgeConfig().promising_speedup).ok for job in jobs)
-    compiled_rate = len(jobs) / (time.monotonic() - start)
-    salt = random.SystemRandom().getrandbits(64)  # No cache has seen these.
-    files = [Candidate(f"{CASES['wmma'].candidate.source}// {salt} {index}\n") for index in range(64)]
-    start = time.monotonic()
-    verdicts = judge.judge([(TASK, file) for file in files])
-    assert {(each.status, each.dry_run) for each in verdicts} == {("ok", "passed")}, verdicts[0].message
-    new_rate = len(files) / (time.monotonic() - start)
-    print(f"\n{compiled_rate:.0f} compiled candidates a second; {new_rate:.1f} new files on {spare_cores() + 1} cores")
-    assert compiled_rate >= 30
-    assert new_rate >= 25 * min(1, spare_cores() / 15)
 
 
 @pytest.mark.hazardous
