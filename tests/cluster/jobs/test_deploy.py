@@ -1,7 +1,9 @@
 """The manifests, against Kubernetes' schemas and against our own code. KubeRay's schemas are in no Python package."""
 
 import json
+import re
 import shlex
+import tomllib
 
 import kubernetes_validate
 import pytest
@@ -9,6 +11,9 @@ import yaml
 
 from cluster.train.preflight import read_config
 from cluster.train.roles import RoleResources
+from cluster.tuning.exporting import write_wheel
+from hgemm.card import H100
+from hgemm.table import Table
 from tests.cluster.harness import ROOT
 
 DEPLOY = ROOT / "cluster" / "deploy"
@@ -56,3 +61,11 @@ def test_each_role_of_the_job_fits_its_own_group_and_no_other():
         assert [name for name, offer in offers.items() if all(offer.get(r, 0) >= bundle[r] for r in bundle)] == [role]
     assert (needs.reward.gpus, needs.compile.gpus) == (1, 0)
     assert f"ray=={CLUSTER['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_image_and_the_exported_wheel_carry_the_projects_version(tmp_path):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    for file in (DEPLOY / "Dockerfile", DEPLOY / "kustomization.yaml", ROOT / "docs" / "cluster.md"):
+        assert set(re.findall(r"(?:/gemmsmith:|newTag: )(\S+)", file.read_text())) == {version}, file
+    (wheel,) = write_wheel(Table(H100), tmp_path)
+    assert wheel.name.startswith(f"hgemm-{version}+")

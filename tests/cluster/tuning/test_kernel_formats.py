@@ -1,4 +1,4 @@
-"""What release 0.1 stored must open in every later one. The files in tests/fixtures/v1 are never rewritten.
+"""What a release stored must open in every later one. The files in tests/fixtures are never rewritten.
 
 Their times are invented.
 """
@@ -17,8 +17,9 @@ import pytest
 from cluster.cli import main
 from cluster.tuning.bench_results import Row, read_rows
 from hgemm.card import H100
+from hgemm.compiler import compile_cubin
 from hgemm.gemm import Gemm
-from hgemm.plan import make_plan
+from hgemm.plan import device_code, make_plan
 from hgemm.schedules import parse_schedule
 from hgemm.shapes import read_shapes
 from hgemm.table import Entry, Table
@@ -28,7 +29,7 @@ from reward.records import Candidate, Profile, Resources, Verdict
 from reward.replay import Recorded, Replay
 from reward.tasks import HgemmTask
 
-V1 = Path(__file__).parents[2] / "fixtures" / "v1"
+V1, V2 = (Path(__file__).parents[2] / "fixtures" / name for name in ("v1", "v2"))
 HOPPER = "hopper m=128 n=128 k=64 swap=0 split=1 spread=0 cm=1 cn=1 group=0 stages=4"
 PORTABLE = "portable m=64 n=64 k=32 warps=4 split=1 group=1 stages=3"
 DIRECT = "direct m=16 n=8 k=32 wide=1 deep=1 split=1"
@@ -48,6 +49,40 @@ def test_a_table():
         Gemm(9, 9, 9): Entry(SOURCE, "refine", 2.0, 2.0),
     }
     assert all(make_plan(entry.source(gemm), gemm, H100).launches for gemm, entry in table.entries.items())
+
+
+V2_SCHEDULES = {
+    "7x272x520/bf16/tn/fp32/swiglu": (
+        "hopper m=128 n=8 k=64 swap=1 split=3 spread=0 cm=1 cn=1 group=0 stages=3 chained=2"
+    ),
+    "72x136x264/fp16/tn/fp32/residual": (
+        "hopper m=192 n=40 k=64 swap=1 split=1 spread=0 cm=1 cn=1 group=0 stages=7 once=1 dual=1 eager=1 staged=1"
+    ),
+    "200x264x136/bf16/tn/fp32": (
+        "hopper m=64 n=64 k=64 swap=0 split=1 spread=0 cm=1 cn=1 group=4 stages=3 pingpong=1 trim=2"
+    ),
+    "37x75x77/bf16/nn/fp32/bias": f"{PORTABLE} chained=1",
+}
+
+
+def test_a_table_with_epilogues_options_and_the_chain_clock():
+    entries = Table.load(V2 / "table.json").entries
+    assert {gemm.key: entry for gemm, entry in entries.items() if not isinstance(entry.kernel, str)} == {
+        key: Entry(parse_schedule(line), "search", 4.0, 5.0, "chain") for key, line in V2_SCHEDULES.items()
+    }
+    files = [(entry.found_by, entry.clock) for entry in entries.values() if isinstance(entry.kernel, str)]
+    assert sorted(files) == [*[("file", "chain")] * 3, ("policy_source", "device")]
+    for gemm, entry in entries.items():
+        assert isinstance(entry.kernel, str) or entry.kernel.why_illegal(gemm, H100) is None
+        assert make_plan(entry.source(gemm), gemm, H100).launches
+
+
+def test_stored_cuda_files_compile_with_the_present_headers():
+    sources = [path.read_text() for path in (V1 / "run" / "kernels").glob("*.cu")]
+    sources += [each.kernel for each in Table.load(V2 / "table.json").entries.values() if isinstance(each.kernel, str)]
+    included = {name for source in sources for name in re.findall(r"#include <hgemm/(\w+)", source)}
+    assert included >= {"hopper", "portable", "direct", "vectors"}
+    assert all(compile_cubin(device_code(source), H100.arch) for source in sources)
 
 
 def test_a_tables_predictor_says_what_it_said():
