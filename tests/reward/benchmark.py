@@ -28,5 +28,7 @@ def new_file_rate(judge):
 
 if __name__ == "__main__":
     with LiveJudge(JudgeConfig(run_timeout_s=1, promising_speedup=0.0)) as live:
-        print(f"{compiled_rate(live):.0f} compiled candidates a second")
-        print(f"{new_file_rate(live):.1f} new files a second on {spare_cores() + 1} cores")
+        compiled, new = compiled_rate(live), new_file_rate(live)
+    print(f"{compiled:.0f} compiled candidates a second; {new:.1f} new files on {spare_cores() + 1} cores")
+    assert compiled >= 30
+    assert new >= 25 * min(1, spare_cores() / 15)
