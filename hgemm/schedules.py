@@ -14,6 +14,7 @@ from hgemm.families.base import Schedule
 from hgemm.families.direct import Direct
 from hgemm.families.hopper import Hopper
 from hgemm.families.portable import Portable
+from hgemm.fitted_tiles import fitted_schedules
 from hgemm.gemm import Gemm
 
 __all__ = [
@@ -32,6 +33,7 @@ FAMILIES: dict[str, type[Schedule]] = {"hopper": Hopper, "portable": Portable, "
 _SETTING = re.compile(r"([a-z]+)=([0-9]{1,6})")
 _ENOUGH_STAGES, _MOST_SHORT_STAGES = 4, 8
 _DRAWS_BEFORE_LISTING = 32
+_FITTED_TRIED = 4
 
 
 def parse_schedule(text: str) -> Schedule:
@@ -124,12 +126,14 @@ def refinements(schedule: Schedule, gemm: Gemm, card: Card, chained: bool = Fals
     """The legal variations that `neighbours` leaves out: finer sizes, and each option. They keep its other options.
 
     With `chained` they include dependent launches, also with few enough stages for two blocks to share an SM. All are
-    trimmed where they reach past the product, or finer sizes would lose for that alone.
+    trimmed where they reach past the product, and hastened where they can be, or they would lose for that alone.
     """
-    moves = [{}, *schedule.refining_moves(gemm, card)]
+    start = replace(schedule, **{name: 0 for name in schedule.options if name == "eager"})  # It rules out some moves.
+    moves = [{}, *start.refining_moves(gemm, card)]
     if schedule.options:  # An option may change which of its neighbours is best.
         moves += [each.parameters for each in neighbours(schedule, gemm, card)]
-    found = [next(_moved(schedule, move, gemm, card), schedule) for move in moves]
+    found = [next(_moved(start, move, gemm, card), start).hastened(card) for move in moves]
+    found += fitted_schedules(gemm, card)[:_FITTED_TRIED]
     if chained:
         found += [each for level in (1, 2) for each in _chained(schedule, level, gemm, card)]
     return [each for each in dict.fromkeys(each.trimmed(gemm) for each in found) if each != schedule]

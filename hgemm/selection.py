@@ -13,6 +13,7 @@ from typing import get_args
 
 from hgemm.estimate import estimate_us
 from hgemm.families.base import rows_aligned
+from hgemm.fitted_tiles import fitted_schedules
 from hgemm.forecast import forecast
 from hgemm.gemm import ELEMENT_BYTES, Dtype, Gemm
 from hgemm.schedules import Schedule, adapted
@@ -21,8 +22,8 @@ from hgemm.table import Entry, Table
 MAX_ROWS = 16384
 _RANGE_ENDS = (
     *(8, 16, 32, 48, 64),
-    *(start + start * step // 4 for start in (64, 128, 256, 512) for step in range(1, 5)),
-    *(start + start * step // 8 for start in (1024, 2048, 4096, 8192) for step in range(1, 9)),
+    *(start + start * step // 4 for start in (64, 128) for step in range(1, 5)),
+    *(start + start * step // 8 for start in (256, 512, 1024, 2048, 4096, 8192) for step in range(1, 9)),
 )
 
 _LEAST_SPEEDUP = 0.96  # Over cuBLASLt tuned. In docs/results, torch.matmul beats most of the entries that are slower.
@@ -145,8 +146,16 @@ class Selector:
         near = next(filter(None, longer), None)
         if near and (near.in_chain or last.epilogue != "none"):
             return near
-        expected = self._forecast(last) if last.epilogue == "none" else self._fused(last)
+        expected = (self._fitted(last) or self._forecast(last)) if last.epilogue == "none" else self._fused(last)
         return expected if expected.schedule else near or expected
+
+    def _fitted(self, last: Gemm) -> _Range | None:
+        """These are level with cuBLASLt tuned on average, and no forecast tells which of them will lose."""
+        card = self.table.card
+        if best := next((each for each in fitted_schedules(last, card) if self.table.allows(each, last)), None):
+            ours_us = estimate_us(best, last, card)
+            return _Range(f"at M={last.m}, its tiles fill the card best", best, ours_us, ours_us / _LEAST_SPEEDUP)
+        return None
 
     def _forecast(self, last: Gemm) -> _Range:
         """Keeps to a schedule that the weight has already, unless another looks clearly faster."""
@@ -162,7 +171,8 @@ class Selector:
         times = f"{ours_us[best]:.1f} us for ours and {expected.torch_us:.1f} us for PyTorch"
         doubt = _DOUBT if last.m in _BALANCED_ROWS and last.n * last.k > _LARGE_WEIGHT else 1
         times += f", and a product like this must look {doubt} times as fast" if doubt > 1 else ""
-        return _Range(f"at M={last.m}, {expected.source} {times}", best, doubt * ours_us[best], expected.torch_us)
+        reason = f"at M={last.m}, {expected.source} {times}"
+        return _Range(reason, best.hastened(self.table.card), doubt * ours_us[best], expected.torch_us)
 
     def _variants(self, last: Gemm) -> dict[Schedule, float]:
         """The weight's tuned schedules, and those of its longer ranges up to the next power of two, with margins."""

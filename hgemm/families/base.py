@@ -133,6 +133,10 @@ class Schedule(ABC):
         """With what it takes to load no rows past the ends of this product, where that is slow."""
         return self
 
+    def hastened(self, card: Card) -> "Schedule":
+        """Sending for its first operands as early as it can."""
+        return self
+
     def adaptations(self, gemm: Gemm) -> list[dict[str, int]]:
         """Changes that may suit it to an epilogue which it cannot do as it is, the smallest first."""
         return []

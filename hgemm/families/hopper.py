@@ -184,6 +184,10 @@ class Hopper(Schedule):
         a_side, b_side = reversed(sides) if self.swap else sides
         return replace(self, trim=2 if gemm.n % b_side and _can_trim_b(gemm) else int(gemm.m % a_side > 0))
 
+    def hastened(self, card: Card) -> Schedule:
+        eager = replace(self, eager=2)
+        return self if eager.why_unbuildable(card) else eager
+
     def adaptations(self, gemm: Gemm) -> list[dict[str, int]]:
         kept = {"trim": min(self.trim, 1)}
         return [kept | move for move in ({}, *hopper_moves.for_swiglu(self.parameters, gemm))]
@@ -197,7 +201,6 @@ class Hopper(Schedule):
             {"n": hopper_moves.narrowest(columns, across, self.cm)},
             {"stages": self.stages + 1},
             *hopper_moves.options(self.parameters | self.options, gemm, self._blocks(gemm) > card.sms),
-            *hopper_moves.spanning_tokens(gemm, card.sms),
         ]
 
     def leaves_room(self, gemm: Gemm, card: Card) -> bool:

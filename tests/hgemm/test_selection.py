@@ -23,12 +23,14 @@ def code(selector, gemm):
     return kernel and device_code(kernel.render(gemm))
 
 
-@pytest.mark.parametrize("largest", [Gemm(600, 4096, 4096, "bf16"), Gemm(300, 28672, 4096, epilogue="swiglu")])
-def test_a_few_kernels_cover_every_token_count_whatever_the_order(largest):
+@pytest.mark.parametrize(
+    ("largest", "ranges"), [(Gemm(600, 4096, 4096, "bf16"), 23), (Gemm(300, 28672, 4096, epilogue="swiglu"), 15)]
+)
+def test_a_kernel_for_each_range_and_tuned_count_covers_every_count_whatever_the_order(largest, ranges):
     ahead, live = Selector(TABLE), Selector(TABLE)
     prepared = {code(ahead, gemm) for gemm in ahead.covering(largest)} | {None}
     tuned = {each.m for each in TABLE.entries if (each.n, each.k) == (largest.n, largest.k) and each.m <= largest.m}
-    assert 3 < len(prepared) <= 2 * len(tuned) + 2  # One for a tuned M, and one for the rest of its range.
+    assert 3 < len(prepared) <= len(tuned) + ranges
     for m in [1, 2, largest.m, *random.Random(0).sample(range(1, largest.m), 60)]:
         gemm = replace(largest, m=m)
         assert (choice := live.choose(gemm)) == ahead.choose(gemm)
@@ -80,10 +82,15 @@ def test_a_few_tokens_take_the_kernel_measured_for_sixteen_and_not_a_forecast():
 
 
 def test_a_slight_forecast_gain_leaves_a_large_weight_to_pytorch_at_a_few_hundred_tokens():
-    """This one was expected to gain 15%, and lost as much in a chain on an H100."""
-    entries = {gemm: each for gemm, each in TABLE.entries.items() if each.clock == "device"}
-    choice = Selector(replace(TABLE, entries=entries)).choose(Gemm(512, 3072, 3072))
+    """Such forecasts have lost up to 15% in a chain on an H100."""
+    choice = Selector(TABLE).choose(Gemm(512, 3072, 3072, layout="nn"))
     assert choice.fallback and "must look 1.2 times as fast" in choice.reason
+
+
+def test_a_large_weight_gets_tiles_that_are_fitted_to_its_tokens():
+    """Tiles of 128x256 leave 20 SMs idle here, and ran at 0.83 of cuBLASLt on an H100."""
+    kernel = Selector(TABLE).choose(Gemm(777, 4096, 4096)).kernel
+    assert (kernel.swap, kernel.m, kernel.n) == (1, 128, 208)
 
 
 def test_most_shapes_that_were_never_tuned_get_a_kernel():
