@@ -112,14 +112,14 @@ def learner_footprint(model: Architecture, policy: PolicyConfig, config: Learner
     # The step copies the gradient, and then flattens it.
     stepping = 2 * FP32 * (min(share, _SUB_GROUP_ELEMENTS) if config.zero_stage == 3 else share)
 
-    passing = _activations(model, policy, config, device)
-    if is_bundled(trained, config.zero_stage):  # A pass's whole gradient, its flat copy, and the sum over passes.
-        passing += (2 * size + FP32) * trained
+    passing, offloaded = _activations(model, policy, config, device), config.offload_optimizer
+    if is_bundled(trained, config.zero_stage):
+        # A pass's gradient and its flat copy take the activations' place. Of the sum over passes, `state` has a share.
+        passing = max(passing, 2 * size * trained) + FP32 * (trained - (0 if offloaded else share))
     else:  # DeepSpeed's bucket, and the largest gradient before it is reduced.
         passing += size * BUCKET_ELEMENTS + (0 if policy.lora_rank else (size + FP32) * model.largest_tensor)
     if config.zero_stage == 3:
         passing += size * min(model.parameters, _LIVE_ELEMENTS + model.largest_tensor)
-    offloaded = config.offload_optimizer
     return Footprint(
         weights=size * (frozen + trained) // weight_shards,
         frozen=size * frozen // weight_shards,

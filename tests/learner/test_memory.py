@@ -84,6 +84,14 @@ def test_the_peak_beyond_the_weights_is_predicted(layers, offload, tmp_path):
     assert predicted == pytest.approx(beyond, rel=TOLERANCE)
 
 
+def test_a_bundles_gradient_is_counted_once():
+    """Two steps on these 24 layers peaked at 4.02 GiB beyond the weights, on an H200."""
+    architecture = shipped_architecture("deepseek-ai/deepseek-llm-67b-chat")
+    architecture.num_hidden_layers = 24
+    footprint = predict(architecture, POLICY, CONFIG)
+    assert 4.02 < (footprint.peak - footprint.weights) / 2**30 < 4.02 * (1 + TOLERANCE)
+
+
 def test_the_working_memory_of_a_narrow_copy_is_predicted_on_the_cpu(tmp_path):
     architecture = shipped_architecture("deepseek-ai/deepseek-llm-67b-chat")
     sizes = {"hidden_size": 128, "intermediate_size": 344, "vocab_size": 1600, "num_hidden_layers": 12}
