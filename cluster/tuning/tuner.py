@@ -208,13 +208,10 @@ def _followed_by(keep: Callable[[], None]) -> Iterator[None]:
 
 
 def _with_a_like_cards(known: Table) -> Table:
-    """A card for which no table ships starts from the schedules that won on others of its architecture."""
-    shipped = [Table.load(path) for path in sorted(SHIPPED_TABLES.glob("*.json"))]
-    if any(table.card.name == known.card.name for table in shipped):
-        return known
-    alike = {
-        gemm: entry for table in shipped if table.card.arch == known.card.arch for gemm, entry in table.entries.items()
-    }
+    """Where a card has no entry of its own, it starts from the schedules that won on others of its architecture."""
+    shipped = map(Table.load, sorted(SHIPPED_TABLES.glob("*.json")))
+    others = (table for table in shipped if table.card.name != known.card.name and table.card.arch == known.card.arch)
+    alike = {gemm: entry for table in others for gemm, entry in table.entries.items()}
     return Table(known.card, alike | known.entries)
 
 

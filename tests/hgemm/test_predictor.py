@@ -19,6 +19,7 @@ TABLE = table_for(H100)
 def test_every_suite_shape_has_a_legal_kernel_of_its_own():
     assert set(TABLE.entries) >= set(read_shapes(["grid", "llm"]))
     for table in map(Table.load, SHIPPED_TABLES.glob("*.json")):
+        assert set(table.entries) >= set(read_shapes(["llm"]))
         for gemm, entry in table.entries.items():
             beside = table.entries[replace(gemm, dtype="bf16")] if isinstance(entry.kernel, str) else entry
             assert beside.kernel.why_illegal(gemm, table.card) is None

@@ -30,8 +30,8 @@ LARGE = Gemm(4096, 4096, 4096)
 
 
 def table():
-    for gemm, entry in Table.load(SHIPPED_TABLES / "h100.json").entries.items():
-        yield HgemmTask(gemm), entry.source(gemm)
+    for shipped in map(Table.load, sorted(SHIPPED_TABLES.glob("*.json"))):
+        yield from ((HgemmTask(gemm), entry.source(gemm)) for gemm, entry in shipped.entries.items())
 
 
 def starters():
