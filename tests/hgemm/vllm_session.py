@@ -50,7 +50,8 @@ def update(llm, folder):
 
 def main(folder, options):
     if on_gpu := torch.cuda.is_available():
-        options |= {"gpu_memory_utilization": 0.2, "enable_sleep_mode": True}
+        # Given the cache's size, vLLM does not measure the card's free memory, which other tests may be changing.
+        options |= {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.1, "enable_sleep_mode": True}
         options["compilation_config"] = {"cudagraph_capture_sizes": [4, 32]}
     else:
         Driver().install(patch := pytest.MonkeyPatch())
