@@ -32,6 +32,8 @@ _SHORTEST_KERNEL_US = 1.0
 # Where memory and arithmetic both limit a large weight, forecast kernels ran in a chain at about 0.98 times cuBLASLt
 # tuned, and at worst 0.85, whatever gain was expected of them.
 _BALANCED_ROWS, _LARGE_WEIGHT, _DOUBT = range(_MEMORY_BOUND_ROWS + 1, 769), 2**23, 1.2
+# Where arithmetic limits a product, tiles that are fitted to the end of its range spend time on rows that it lacks.
+_ARITHMETIC_BOUND_ROWS, _LEAST_FILL = 384, 0.98
 # How much faster another schedule must look to displace one that the weight has, or one tuned for a few more rows.
 _WORTH_A_VARIANT, _WORTH_LEAVING_A_TUNED = 1.05, 1.08
 
@@ -63,6 +65,8 @@ class _Range:
     """The time of what would run in its place."""
     in_chain: bool = False
     """Both were measured on the chain clock."""
+    least_rows: int = 1
+    """Products in the range that have fewer go to the rival."""
 
 
 def choose(gemm: Gemm, table: Table) -> Choice:
@@ -107,6 +111,8 @@ class Selector:
         found = self._range(replace(gemm, m=end))
         if found.schedule is None or found.ours_us > found.rival_us:
             return Choice(None, found.reason)
+        if gemm.m < found.least_rows:
+            return Choice(None, f"our tiles are sized for M={end}, and would waste work below M={found.least_rows}")
         # Trimmed as for an odd M, one kernel serves the whole range, and loads no more than at its end.
         schedule = found.schedule.trimmed(replace(gemm, m=(end - 1) | 1))
         problem = schedule.why_illegal(gemm, self.table.card)
@@ -153,8 +159,9 @@ class Selector:
         """These are level with cuBLASLt tuned on average, and no forecast tells which of them will lose."""
         card = self.table.card
         if best := next((each for each in fitted_schedules(last, card) if self.table.allows(each, last)), None):
-            ours_us = estimate_us(best, last, card)
-            return _Range(f"at M={last.m}, its tiles fill the card best", best, ours_us, ours_us / _LEAST_SPEEDUP)
+            reason, ours_us = f"at M={last.m}, its tiles fill the card best", estimate_us(best, last, card)
+            least_rows = math.ceil(_LEAST_FILL * last.m) if last.m > _ARITHMETIC_BOUND_ROWS else 1
+            return _Range(reason, best, ours_us, ours_us / _LEAST_SPEEDUP, least_rows=least_rows)
         return None
 
     def _forecast(self, last: Gemm) -> _Range:
@@ -195,12 +202,13 @@ class Selector:
         if schedule is None or not self.table.allows(schedule, last):
             return _Range(f"the schedule that suits this shape cannot take the {last.epilogue} epilogue")
         slowdown = max(1, estimate_us(schedule, product, card) / estimate_us(plain.schedule, product, card))
-        rival_us = plain.rival_us
+        rival_us, least_rows = plain.rival_us, plain.least_rows
         if last.epilogue != "bias":  # The faster plain product, and a kernel that reads its result.
             reading_us = _SHORTEST_KERNEL_US + last.m * last.n * ELEMENT_BYTES / (card.memory_gbps * 1e3)
-            rival_us = min(plain.ours_us, plain.rival_us) + reading_us
+            rival_us, least_rows = min(plain.ours_us, plain.rival_us) + reading_us, 1
         cost = f"; fusing {last.epilogue} is expected to take {slowdown:.2f} times as long" if slowdown > 1.005 else ""
-        return _Range(f"with no epilogue, {plain.reason}{cost}", schedule, slowdown * plain.ours_us, rival_us)
+        reason = f"with no epilogue, {plain.reason}{cost}"
+        return _Range(reason, schedule, slowdown * plain.ours_us, rival_us, least_rows=least_rows)
 
     def _tuned_rows(self, gemm: Gemm) -> list[int]:
         return self._rows_by_weight.get((gemm.n, gemm.k, gemm.layout), [])

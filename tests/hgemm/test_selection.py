@@ -88,9 +88,18 @@ def test_a_slight_forecast_gain_leaves_a_large_weight_to_pytorch_at_a_few_hundre
 
 
 def test_a_large_weight_gets_tiles_that_are_fitted_to_its_tokens():
-    """Tiles of 128x256 leave 20 SMs idle here, and ran at 0.83 of cuBLASLt on an H100."""
-    kernel = Selector(TABLE).choose(Gemm(777, 4096, 4096)).kernel
+    """Tiles of 128x256 leave 20 SMs idle here."""
+    kernel = Selector(TABLE).choose(Gemm(825, 4096, 4096)).kernel
     assert (kernel.swap, kernel.m, kernel.n) == (1, 128, 208)
+
+
+@pytest.mark.parametrize("epilogue", ["none", "bias"])
+def test_many_tokens_that_fall_well_short_of_the_fitted_tiles_go_to_pytorch(epilogue):
+    """With tiles for 832 rows, a whole model ran 777 tokens at 0.97 of its speed on an H100, and gained at 333."""
+    selector, weight = Selector(TABLE), Gemm(1, 3584, 3584, "bf16", epilogue=epilogue)
+    choices = {m: selector.choose(replace(weight, m=m)) for m in (333, 777, 815, 816, 832)}
+    assert [m for m, choice in choices.items() if choice.fallback] == [777, 815]
+    assert "below M=816" in choices[777].reason
 
 
 def test_most_shapes_that_were_never_tuned_get_a_kernel():
