@@ -26,12 +26,13 @@ _RANGE_ENDS = (
     *(start + start * step // 8 for start in (256, 512, 1024, 2048, 4096, 8192) for step in range(1, 9)),
 )
 
-_LEAST_SPEEDUP = 0.96  # Over cuBLASLt tuned. In docs/results, torch.matmul beats most of the entries that are slower.
+_LEAST_SPEEDUP = 0.96  # Over cuBLASLt tuned, which PyTorch trails by a few percent.
+# Here cuBLASLt tuned gains more than that by taking B as [K,N], a choice that the caller's PyTorch does not have.
+_OTHER_LAYOUT_ROWS, _LARGE_WEIGHT, _LEAST_SPEEDUP_OVER_OTHER_LAYOUT = range(128, 257), 2**23, 0.9
 _MEMORY_BOUND_ROWS = 128  # Up to here, a large weight takes about as long whatever M is.
 _SHORTEST_KERNEL_US = 1.0
-# Where memory and arithmetic both limit a large weight, forecast kernels ran in a chain at about 0.98 times cuBLASLt
-# tuned, and at worst 0.85, whatever gain was expected of them.
-_BALANCED_ROWS, _LARGE_WEIGHT, _DOUBT = range(_MEMORY_BOUND_ROWS + 1, 769), 2**23, 1.2
+# With more rows, only short kernels gain as forecast. Longer ones gained nothing on average, and lost up to a fifth.
+_SHORT_US, _DOUBT = 6, 1.2
 # Where arithmetic limits a product, tiles that are fitted to the end of its range spend time on rows that it lacks.
 _ARITHMETIC_BOUND_ROWS, _LEAST_FILL = 384, 0.98
 # How much faster another schedule must look to displace one that the weight has, or one tuned for a few more rows.
@@ -73,6 +74,12 @@ def choose(gemm: Gemm, table: Table) -> Choice:
     return Selector(table).choose(gemm)
 
 
+def _pytorch_us(gemm: Gemm, entry: Entry) -> float:
+    """The most that PyTorch is expected to take, given the time of cuBLASLt tuned."""
+    other_layout = gemm.layout == "tn" and gemm.m in _OTHER_LAYOUT_ROWS and gemm.n * gemm.k > _LARGE_WEIGHT
+    return entry.baseline_us / (_LEAST_SPEEDUP_OVER_OTHER_LAYOUT if other_layout else _LEAST_SPEEDUP)
+
+
 class Selector:
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -101,7 +108,7 @@ class Selector:
             dtype, entry = tuned
             how = f"({entry.found_by.replace('_', ' ')})" if dtype == gemm.dtype else f"in {dtype}"
             reason = f"tuned for this shape {how}, at {entry.speedup:.2f} times cuBLASLt tuned"
-            return Choice(entry.kernel if entry.speedup >= _LEAST_SPEEDUP else None, reason)
+            return Choice(entry.kernel if entry.device_us <= _pytorch_us(gemm, entry) else None, reason)
         if not self.table.entries:
             return Choice(None, f"there is no table for {self.table.card.name}; `gemmsmith tune` makes one")
         if not rows_aligned(gemm):
@@ -142,7 +149,7 @@ class Selector:
         if not isinstance(entry.kernel, Schedule) or entry.kernel.why_illegal(last, self.table.card):
             return None
         reason = f"tuned for {known.shape}, at {entry.speedup:.2f} times cuBLASLt tuned"
-        times_us = entry.device_us, entry.baseline_us / _LEAST_SPEEDUP
+        times_us = entry.device_us, _pytorch_us(known, entry)
         return _Range(reason, replace(entry.kernel, fixed=0), *times_us, in_chain=entry.clock == "chain")
 
     def _unmeasured(self, last: Gemm) -> _Range:
@@ -176,7 +183,7 @@ class Selector:
             return _Range("no schedule that suits this shape is safe on part of a card")
         best = min(ours_us, key=lambda each: ours_us[each] / known.get(each, 1))
         times = f"{ours_us[best]:.1f} us for ours and {expected.torch_us:.1f} us for PyTorch"
-        doubt = _DOUBT if last.m in _BALANCED_ROWS and last.n * last.k > _LARGE_WEIGHT else 1
+        doubt = _DOUBT if last.m > _MEMORY_BOUND_ROWS and ours_us[best] > _SHORT_US else 1
         times += f", and a product like this must look {doubt} times as fast" if doubt > 1 else ""
         reason = f"at M={last.m}, {expected.source} {times}"
         return _Range(reason, best.hastened(self.table.card), doubt * ours_us[best], expected.torch_us)

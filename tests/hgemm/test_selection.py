@@ -81,10 +81,27 @@ def test_a_few_tokens_take_the_kernel_measured_for_sixteen_and_not_a_forecast():
     assert kernel.parameters == TABLE.entries[weight].kernel.parameters
 
 
-def test_a_slight_forecast_gain_leaves_a_large_weight_to_pytorch_at_a_few_hundred_tokens():
-    """Such forecasts have lost up to 15% in a chain on an H100."""
-    choice = Selector(TABLE).choose(Gemm(512, 3072, 3072, layout="nn"))
+@pytest.mark.parametrize(
+    "gemm", [Gemm(512, 3072, 3072, layout="nn"), Gemm(777, 5120, 1280, layout="nn"), Gemm(1152, 3200, 5920)]
+)
+def test_a_slight_forecast_gain_leaves_many_rows_to_pytorch(gemm):
+    """On an H100, such forecasts cost GPT-2 6% at 777 tokens, and ran the last shape at 0.79 of PyTorch's speed."""
+    choice = Selector(TABLE).choose(gemm)
     assert choice.fallback and "must look 1.2 times as fast" in choice.reason
+
+
+def test_a_short_product_follows_its_forecast():
+    assert not Selector(TABLE).choose(Gemm(490, 616, 1104)).fallback
+
+
+@pytest.mark.parametrize(
+    ("gemm", "ours"),
+    [(Gemm(256, 16384, 8192), True), (Gemm(256, 16384, 8192, layout="nn"), False), (Gemm(1024, 16384, 8192), False)],
+)
+def test_an_entry_that_loses_only_to_the_other_layout_is_kept(gemm, ours):
+    """Against cuBLASLt tuned on an H100, the first shape's kernel ran at 0.94, and PyTorch at 0.89."""
+    selector = Selector(Table(H100, {gemm: Entry(SKINNY, "search", 100, 94)}))
+    assert [not selector.choose(each).fallback for each in (gemm, replace(gemm, m=gemm.m - 1))] == [ours] * 2
 
 
 def test_a_large_weight_gets_tiles_that_are_fitted_to_its_tokens():
