@@ -142,12 +142,17 @@ class Table:
             raise ValueError(f"{path} is not a table from `gemmsmith tune`: {error!r}") from None
 
 
+def shipped_tables() -> list[Table]:
+    """Of every card, in the order of their files' names."""
+    return [Table.load(path) for path in sorted(SHIPPED_TABLES.glob("*.json"))]
+
+
 def table_for(card: Card, paths: Iterable[Path | str] = ()) -> Table:
     """The shipped entries for this model of card, overlaid with those of `paths`. It may be empty."""
     merged, given = Table(card), [Table.load(path) for path in paths]
     if given and card.name not in (names := [table.card.name for table in given]):
         warnings.warn(f"a table for {names[0]} is not used on {card.name}: run `gemmsmith tune` there", stacklevel=1)
-    for table in [*map(Table.load, sorted(SHIPPED_TABLES.glob("*.json"))), *given]:
+    for table in [*shipped_tables(), *given]:
         if table.card.name == card.name:
             table = table.restricted_to(card) if card.sms < table.card.sms else table
             merged.entries |= table.entries

@@ -17,7 +17,7 @@ from configs.reward import JudgeConfig
 from hgemm.card import detect_card
 from hgemm.gemm import Gemm
 from hgemm.schedules import Schedule, adapted, parse_schedule
-from hgemm.table import SHIPPED_TABLES, Clock, Table, table_for
+from hgemm.table import Clock, Table, shipped_tables, table_for
 from reward.archive import Archive, Entry
 from reward.judge import LiveJudge
 from reward.quarantine import FOLDER_NAME, HaltError, Quarantine
@@ -209,10 +209,10 @@ def _followed_by(keep: Callable[[], None]) -> Iterator[None]:
 
 def _with_a_like_cards(known: Table) -> Table:
     """Where a card has no entry of its own, it starts from the schedules that won on others of its architecture."""
-    shipped = map(Table.load, sorted(SHIPPED_TABLES.glob("*.json")))
-    others = (table for table in shipped if table.card.name != known.card.name and table.card.arch == known.card.arch)
+    card = known.card
+    others = (table for table in shipped_tables() if table.card.name != card.name and table.card.arch == card.arch)
     alike = {gemm: entry for table in others for gemm, entry in table.entries.items()}
-    return Table(known.card, alike | known.entries)
+    return Table(card, alike | known.entries)
 
 
 def _seeds(gemm: Gemm, known: Table) -> list[Schedule]:

@@ -10,7 +10,7 @@ from hgemm.card import H100
 from hgemm.gemm import Gemm
 from hgemm.selection import choose
 from hgemm.shapes import read_shapes
-from hgemm.table import SHIPPED_TABLES, Table, table_for
+from hgemm.table import Table, shipped_tables, table_for
 from reward.replay import Replay
 
 TABLE = table_for(H100)
@@ -18,7 +18,7 @@ TABLE = table_for(H100)
 
 def test_every_suite_shape_has_a_legal_kernel_of_its_own():
     assert set(TABLE.entries) >= set(read_shapes(["grid", "llm"]))
-    for table in map(Table.load, SHIPPED_TABLES.glob("*.json")):
+    for table in shipped_tables():
         assert set(table.entries) >= set(read_shapes(["llm"]))
         for gemm, entry in table.entries.items():
             beside = table.entries[replace(gemm, dtype="bf16")] if isinstance(entry.kernel, str) else entry

@@ -17,7 +17,7 @@ from hgemm.gemm import Gemm
 from hgemm.plan import device_code
 from hgemm.schedules import Schedule, draw_schedule
 from hgemm.selection import Selector
-from hgemm.table import SHIPPED_TABLES, Table, table_for
+from hgemm.table import shipped_tables, table_for
 from reward.compile.dry_run import run
 from reward.operators.catalogue import operator_task, operators
 from reward.tasks import HgemmTask
@@ -30,7 +30,7 @@ LARGE = Gemm(4096, 4096, 4096)
 
 
 def table():
-    for shipped in map(Table.load, sorted(SHIPPED_TABLES.glob("*.json"))):
+    for shipped in shipped_tables():
         yield from ((HgemmTask(gemm), entry.source(gemm)) for gemm, entry in shipped.entries.items())
 
 
