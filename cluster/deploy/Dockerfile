@@ -1,4 +1,4 @@
-# From the repository's root:  docker build --file cluster/deploy/Dockerfile --tag REGISTRY/gemmsmith:0.1.0 .
+# From the repository's root:  docker build --file cluster/deploy/Dockerfile --tag REGISTRY/gemmsmith:0.2.0 .
 # CUDA comes in wheels, so the node supplies only the NVIDIA driver, for CUDA 13.
 FROM python:3.11-slim-bookworm
 

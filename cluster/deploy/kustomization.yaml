@@ -10,6 +10,6 @@ resources:
 images:
   - name: gemmsmith
     newName: registry.example.com/gemmsmith
-    newTag: 0.1.0
+    newTag: 0.2.0
 configurations:
   - image-paths.yaml

@@ -21,7 +21,7 @@ from hgemm.gemm import Gemm
 from hgemm.table import Table
 
 _PACKAGE = Path(hgemm.__file__).parent
-_VERSION = "0.1.0"
+_VERSION = "0.2.0"
 # PyTorch's CUDA builds bring NVRTC and the CUDA headers.
 _REQUIREMENTS = ("torch>=2.11", "cuda-bindings>=12.9; sys_platform == 'linux'", "cuda-pathfinder>=1.8.4", "numpy>=2")
 _OWN_HEADER = re.compile(r"^#include <(hgemm/\w+\.cuh)>\n", re.MULTILINE)
