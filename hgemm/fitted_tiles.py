@@ -15,8 +15,11 @@ from hgemm.families.hopper import Hopper
 from hgemm.families.hopper_moves import narrowest
 from hgemm.gemm import ELEMENT_BYTES, Gemm
 
-_TOKENS, _LEAST_WEIGHT = range(65, 3073), 2**23
+LARGE_WEIGHT = 2**23
+"""In elements."""
+_TOKENS = range(65, 3073)
 _STEP = 64  # Of K. Other rows straddle cache lines.
+_LEAST_SPLIT_K = 8192  # Halves of a shorter sum were slower than PyTorch on every shape that we timed.
 _WIDTHS = range(40, 257)
 _WAVE_COUNTS = 3  # For each height of tile: the fewest waves that its widest tile allows, and the next ones.
 _MOST_STAGES, _LEAST_STAGES, _LEAST_SPLIT_STAGES = 12, 4, 6
@@ -26,9 +29,9 @@ _SIDE_BY_SIDE = 384
 
 def fitted_schedules(gemm: Gemm, card: Card) -> list[Schedule]:
     """The fastest by estimate first. There are none for other kinds of product, or for other cards."""
-    if gemm.m not in _TOKENS or gemm.n * gemm.k < _LEAST_WEIGHT or gemm.k % _STEP or gemm.layout != "tn":
+    if gemm.m not in _TOKENS or gemm.n * gemm.k < LARGE_WEIGHT or gemm.k % _STEP or gemm.layout != "tn":
         return []
-    kinds = itertools.product((1, 0), (64, 128, 192, 256), (1, 2))
+    kinds = itertools.product((1, 0), (64, 128, 192, 256), (1, 2) if gemm.k >= _LEAST_SPLIT_K else (1,))
     tiles = (
         tile
         for swap, m, split in kinds

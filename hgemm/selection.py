@@ -13,7 +13,7 @@ from typing import get_args
 
 from hgemm.estimate import estimate_us
 from hgemm.families.base import rows_aligned
-from hgemm.fitted_tiles import fitted_schedules
+from hgemm.fitted_tiles import LARGE_WEIGHT, fitted_schedules
 from hgemm.forecast import forecast
 from hgemm.gemm import ELEMENT_BYTES, Dtype, Gemm
 from hgemm.schedules import Schedule, adapted
@@ -28,7 +28,7 @@ _RANGE_ENDS = (
 
 _LEAST_SPEEDUP = 0.96  # Over cuBLASLt tuned, which PyTorch trails by a few percent.
 # Here cuBLASLt tuned gains more than that by taking B as [K,N], a choice that the caller's PyTorch does not have.
-_OTHER_LAYOUT_ROWS, _LARGE_WEIGHT, _LEAST_SPEEDUP_OVER_OTHER_LAYOUT = range(128, 257), 2**23, 0.9
+_OTHER_LAYOUT_ROWS, _LEAST_SPEEDUP_OVER_OTHER_LAYOUT = range(128, 257), 0.9
 _MEMORY_BOUND_ROWS = 128  # Up to here, a large weight takes about as long whatever M is.
 _SHORTEST_KERNEL_US = 1.0
 # With more rows, only short kernels gain as forecast. Longer ones gained nothing on average, and lost up to a fifth.
@@ -76,7 +76,7 @@ def choose(gemm: Gemm, table: Table) -> Choice:
 
 def _pytorch_us(gemm: Gemm, entry: Entry) -> float:
     """The most that PyTorch is expected to take, given the time of cuBLASLt tuned."""
-    other_layout = gemm.layout == "tn" and gemm.m in _OTHER_LAYOUT_ROWS and gemm.n * gemm.k > _LARGE_WEIGHT
+    other_layout = gemm.layout == "tn" and gemm.m in _OTHER_LAYOUT_ROWS and gemm.n * gemm.k >= LARGE_WEIGHT
     return entry.baseline_us / (_LEAST_SPEEDUP_OVER_OTHER_LAYOUT if other_layout else _LEAST_SPEEDUP)
 
 

@@ -39,5 +39,10 @@ def test_other_products_get_none(gemm):
     assert fitted_schedules(gemm, H100) == []
 
 
+@pytest.mark.parametrize(("k", "splits"), [(4096, {1}), (14336, {1, 2})])
+def test_only_a_long_sum_is_split(k, splits):
+    assert {each.split for each in fitted_schedules(Gemm(112, 4096, k), H100)} == splits
+
+
 def test_an_older_card_gets_none():
     assert fitted_schedules(Gemm(200, 4096, 4096), replace(H100, capability=80)) == []
