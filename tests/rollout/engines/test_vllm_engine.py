@@ -40,8 +40,10 @@ def policy(way):
 
 @pytest.fixture(scope="module")
 def sampler(policy, way):
-    sampler = Sampler.start(MODEL, policy, replace(ROLLOUT, merge_adapter=way == "merged"), H100, device=DEVICE)
-    yield sampler
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_F32_DEFAULT", "ieee")  # On a GPU, vLLM's attention would round fp32 to TF32.
+        sampler = Sampler.start(MODEL, policy, replace(ROLLOUT, merge_adapter=way == "merged"), H100, device=DEVICE)
+        yield sampler
     sampler.engine.close()
 
 
