@@ -19,7 +19,7 @@ pretrain:
   validate_every: 20
 warmup:
   kernels: composed
-  steps: 320
+  steps: 640 # Launch lines are learnt last, and abruptly. docs/writing_cuda.md has the experiment.
   batch: 32
   anneal: true # One wrong token in 500 spoils a file, so the warm-up must end on small steps.
 train:
